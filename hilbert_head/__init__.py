@@ -1,0 +1,44 @@
+"""Optax transformations that bound how far a step of the language-model head moves any log-odds."""
+
+from hilbert_head._measure import (
+    closest_pair,
+    diameter,
+    diameter_bound,
+    farthest_pair,
+    hilbert_distance,
+    hilbert_rms,
+    maximize_separation,
+)
+from hilbert_head._monitor import monitor_geometry, read_geometry
+from hilbert_head._optimizers import hilbert, rownorm
+from hilbert_head._routing import find_head, head_labels
+from hilbert_head._transforms import (
+    center_rows,
+    normalize_diameter,
+    normalize_rows,
+    scale_by_newton_schulz,
+    scale_by_row_rms,
+    separate_rows,
+)
+
+__all__ = [
+    "center_rows",
+    "closest_pair",
+    "diameter",
+    "diameter_bound",
+    "farthest_pair",
+    "find_head",
+    "head_labels",
+    "hilbert",
+    "hilbert_distance",
+    "hilbert_rms",
+    "maximize_separation",
+    "monitor_geometry",
+    "normalize_diameter",
+    "normalize_rows",
+    "read_geometry",
+    "rownorm",
+    "scale_by_newton_schulz",
+    "scale_by_row_rms",
+    "separate_rows",
+]

@@ -1,0 +1,126 @@
+"""Measurements of one matrix. All work under `jit` and `vmap`, on any sharding, and never hold V²."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from hilbert_head._leaf import Head, Kernel, Layout, compute_dtype
+from hilbert_head._paths import Leaf
+from hilbert_head.geometry import bound, hilbert, pairs, separation
+from hilbert_head.geometry.pairs import Pair
+
+_PAIR = Kernel(pairs.extreme_pair, outputs=0, whole_rows=True)
+
+
+def _head(x: ArrayLike, vocab_axis: int, vocab_size: int | None, replicated: bool) -> Head:
+    x = jnp.asarray(x)
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        x = x.astype(float)
+    return Layout(vocab_axis, vocab_size, replicated).head(Leaf("", x))
+
+
+def farthest_pair(
+    x: ArrayLike, *, vocab_axis: int, vocab_size: int | None = None, replicated: bool = False
+) -> Pair:
+    """The two rows that lie farthest apart, as `(distance, i, j)` with `i < j`.
+
+    The distance is within 1e-4 of the truth, 0 for a single row, and NaN unless `x` is finite.
+
+    >>> distance, i, j = hh.farthest_pair(jnp.array([[0.0], [1.0], [5.0]]), vocab_axis=0)
+    >>> float(distance), int(i), int(j)
+    (5.0, 0, 2)
+    """
+    return _head(x, vocab_axis, vocab_size, replicated).apply(_PAIR, sign=pairs.FARTHEST)
+
+
+def closest_pair(
+    x: ArrayLike, *, vocab_axis: int, vocab_size: int | None = None, replicated: bool = False
+) -> Pair:
+    """The two rows that lie closest together, as `(distance, i, j)` with `i < j`.
+
+    The distance is within 0.1% of the truth, infinite for a single row, and NaN unless `x` is finite.
+
+    >>> distance, i, j = hh.closest_pair(jnp.array([[0.0], [1.0], [5.0]]), vocab_axis=0)
+    >>> float(distance), int(i), int(j)
+    (1.0, 0, 1)
+    """
+    return _head(x, vocab_axis, vocab_size, replicated).apply(_PAIR, sign=pairs.CLOSEST)
+
+
+def diameter(
+    x: ArrayLike, *, vocab_axis: int, vocab_size: int | None = None, replicated: bool = False
+) -> Array:
+    """The largest distance between two rows: the most that `x` can change a log-odds at ‖h‖ = 1.
+
+    >>> float(hh.diameter(jnp.array([[0.0, 0.0], [3.0, 4.0]]), vocab_axis=0))
+    5.0
+    """
+    return farthest_pair(x, vocab_axis=vocab_axis, vocab_size=vocab_size, replicated=replicated)[0]
+
+
+def diameter_bound(
+    x: ArrayLike, *, vocab_axis: int, vocab_size: int | None = None, replicated: bool = False
+) -> Array:
+    """A bound in linear time that is at least the diameter, and at most twice it.
+
+    >>> round(float(hh.diameter_bound(jnp.array([[0.0, 0.0], [3.0, 4.0]]), vocab_axis=0)), 3)
+    5.0
+    """
+    return _head(x, vocab_axis, vocab_size, replicated).apply(Kernel(bound.diameter_bound, 0))
+
+
+def hilbert_distance(logits_a: ArrayLike, logits_b: ArrayLike) -> Array:
+    """The largest change of any log-odds between two softmaxes over the last axis.
+
+    Tokens that both sides mask with -inf are left out.
+
+    >>> float(hh.hilbert_distance(jnp.array([0.0, 1.0, 2.0]), jnp.array([7.0, 8.0, 9.5])))
+    0.5
+    """
+    a, b = jnp.asarray(logits_a), jnp.asarray(logits_b)
+    if a.ndim == 0 or a.shape[-1:] != b.shape[-1:]:
+        raise ValueError(
+            f"The logits have shapes {a.shape} and {b.shape}. Put the same vocabulary on the last "
+            "axis of both."
+        )
+    return hilbert.distance(a.astype(compute_dtype(a)), b.astype(compute_dtype(b)))
+
+
+def hilbert_rms(
+    update: ArrayLike,
+    hidden: ArrayLike,
+    *,
+    vocab_axis: int,
+    vocab_size: int | None = None,
+    replicated: bool = False,
+) -> Array:
+    """The RMS, over `hidden` states of shape (..., d), of the Hilbert distance that `update` causes.
+
+    >>> update, hidden = jnp.array([[1.0, 0.0], [-1.0, 0.0]]), jnp.array([[3.0, 9.0]])
+    >>> float(hh.hilbert_rms(update, hidden, vocab_axis=0))
+    6.0
+    """
+    head, hidden = _head(update, vocab_axis, vocab_size, replicated), jnp.asarray(hidden)
+    width = head.leaf.shape[1 - head.axis]
+    if hidden.shape[-1:] != (width,) or hidden.size == 0:
+        raise ValueError(
+            f"hidden has shape {hidden.shape}, but with vocab_axis={vocab_axis} an update of shape "
+            f"{head.leaf.shape} needs at least one state of width {width}. Check vocab_axis."
+        )
+    return head.apply(Kernel(hilbert.rms, outputs=0, whole_rows=True), hidden=hidden)
+
+
+def maximize_separation(
+    x: ArrayLike, *, vocab_axis: int, vocab_size: int | None = None, replicated: bool = False
+) -> Array:
+    """Moves the rows of `x` freely to maximise closest / farthest distance.
+
+    The result is centred and has diameter 1. It is a local optimum, so `vmap` over several starts
+    and keep the best. Every step visits all pairs: this is for clouds of up to a few hundred rows.
+
+    >>> square = hh.maximize_separation(jax.random.normal(jax.random.key(0), (4, 2)), vocab_axis=0)
+    >>> round(float(hh.closest_pair(square, vocab_axis=0).distance), 3)
+    0.707
+    """
+    head = _head(x, vocab_axis, vocab_size, replicated)
+    return head.apply(Kernel(separation.maximize, whole_rows=True))

@@ -1,0 +1,25 @@
+"""Every transformation, for the tests that hold for all of them."""
+
+import pytest
+
+import hilbert_head as hh
+
+FACTORIES = {
+    "center_rows": (hh.center_rows, {}),
+    "newton_schulz": (hh.scale_by_newton_schulz, {}),
+    "normalize_rows": (hh.normalize_rows, {}),
+    "row_rms": (hh.scale_by_row_rms, {}),
+    "separate_rows": (hh.separate_rows, {}),
+    "separate_exact": (hh.separate_rows, {"exact": True}),
+    "normalize_diameter": (hh.normalize_diameter, {}),
+    "diameter_exact": (hh.normalize_diameter, {"exact": True}),
+    "monitor": (hh.monitor_geometry, {"exact_every": 2}),
+    "hilbert": (hh.hilbert, {"learning_rate": 0.1}),
+    "rownorm": (hh.rownorm, {"learning_rate": 0.1}),
+}
+each = pytest.mark.parametrize("name", FACTORIES)
+
+
+def make(name, **options):
+    factory, defaults = FACTORIES[name]
+    return factory(**defaults | options)

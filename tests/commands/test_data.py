@@ -1,0 +1,149 @@
+import gzip
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from hilbert_head.train import data
+from hilbert_head.train.config import Config
+
+TEXT = "".join(f"Line {i}: naïve café, Привет, 你好, مرحبا 🙂\n" for i in range(200))
+IDS = np.arange(2000) * 7 % 300
+
+
+def load(*paths, **options):
+    return data.load(Config(data=tuple(map(str, paths)), **{"vocab_size": 300, "context": 8} | options))
+
+
+def tokens(corpus):
+    return np.concatenate([part.tokens for part in corpus.train.parts + corpus.validation.parts])
+
+
+def with_header(ids, magic=20240520, version=1, dtype="<u2"):
+    header = np.zeros(256, "<i4")
+    header[:3] = magic, version, len(ids)
+    return header.tobytes() + ids.astype(dtype).tobytes()
+
+
+def write(name, content):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_bytes(content)
+    return name
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("plain.txt", TEXT.encode()),
+        ("bom.txt", TEXT.encode("utf-8-sig")),
+        ("crlf.txt", TEXT.replace("\n", "\r\n").encode()),
+        ("wide.txt", TEXT.encode("utf-16")),
+        ("unmarked.txt", TEXT.encode("utf-16-le")),
+        ("packed.txt.gz", gzip.compress(TEXT.encode())),
+        ("lines.jsonl", (json.dumps({"text": TEXT}) + "\r\n\r\n").encode("utf-8-sig")),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_text_reads_the_same_however_it_was_saved(name, content):
+    write("corpus/empty.txt", b"")
+    write("corpus/photo.jpg", b"\xff\xd8\xff\xe0\0\x10JFIF\0\1")
+    write("corpus/.hidden", b"secret")
+    write(f"corpus/{name}", content)
+    corpus = load("corpus")
+    assert corpus.tokenizer.decode(tokens(corpus).tolist()) == TEXT
+
+
+def test_tokens_are_cached_by_content(capsys):
+    first = load(write("a.txt", TEXT.encode())).fingerprint()
+    assert "Tokenising" in capsys.readouterr().err
+    assert load("a.txt").fingerprint() == first
+    assert "Tokenising" not in capsys.readouterr().err
+    assert load(write("a.txt", TEXT.upper().encode())).fingerprint() != first
+
+
+def test_a_named_tokenizer():
+    load(write("a.txt", TEXT.encode()), vocab_size=280).tokenizer.save("saved.json")
+    assert load("a.txt", tokenizer="saved.json").vocab_size == 280
+
+
+def test_validation_is_held_out_by_file():
+    for i in range(40):
+        write(f"corpus/{i:02}.txt", f"file {i:02} ".encode() * 20)
+    corpus = load("corpus")
+    train, held = (set(corpus.tokenizer.decode(w.parts[0].tokens.tolist()).split()) for w in corpus[:2])
+    assert held == {"file", "19", "39"}
+    assert train & held == {"file"}
+
+
+def test_the_default_data_is_the_standard_library():
+    files = data.standard_library()
+    assert Path(json.__file__) in files
+    assert not any("site-packages" in path.parts for path in files)
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (with_header(IDS), {}),
+        (with_header(IDS, 20240801, 7, "<u4"), {}),
+        (IDS.astype("<u2").tobytes(), {}),
+        (IDS.astype("<u4").tobytes(), {"token_dtype": "uint32"}),
+        (IDS.astype("<u4").tobytes(), {"vocab_size": 70_000}),
+    ],
+    ids=["uint16", "uint32", "bare", "bare uint32", "large vocabulary"],
+)
+def test_shards(content, options):
+    corpus = load(write("a.bin", content), **options)
+    assert isinstance(corpus.train.parts[0].tokens, np.memmap)
+    np.testing.assert_array_equal(tokens(corpus), IDS)
+
+
+def test_a_folder_of_shards_with_one_named_for_validation():
+    write("shards/web_train_1.bin", with_header(IDS[:900]))
+    write("shards/web_train_2.bin", b"")
+    np.save("shards/web_val_0.npy", IDS[900:])
+    corpus = load("shards")
+    np.testing.assert_array_equal(corpus.validation.parts[0].tokens, IDS[900:])
+    np.testing.assert_array_equal(tokens(corpus), IDS)
+
+
+def test_an_epoch_repeats_nothing_and_follows_the_seed():
+    parts = [data.Shard("a", np.arange(0, 101)), data.Shard("b", np.arange(200, 231))]
+    first, again, other = (data.Windows(parts, 10, 300, s).read(range(13)) for s in (0, 0, 1))
+    assert sorted(first[:, 1:].ravel()) == [*range(1, 101), *range(201, 231)]
+    assert (first == again).all()
+    assert (first != other).any()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.bin", with_header(IDS)[:-10], "truncated"),
+        ("a.bin", with_header(IDS)[:100], "truncated"),
+        ("a.bin", with_header(IDS, version=2), "version 2"),
+        ("a.bin", IDS.astype("<u2").tobytes()[:-1], "truncated"),
+        ("a.bin", IDS.astype("<u4").tobytes(), "--token-dtype"),
+        ("a.bin", with_header(np.r_[IDS, 4096]), "token id 4096"),
+        ("a.npy", b"\x93NUMPY\x01", "truncated"),
+        ("a.txt", b"", "is empty"),
+        ("a.txt", "ok\ncafé".encode("latin-1"), "line 2"),
+        ("a.parquet", b"PAR1\0\0\0\x15", "not text"),
+        ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', 'line 2, has no "text"'),
+        ("a.jsonl", b'{"text": "a', "line 1"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_data_is_refused_by_name(refusal, name, content, message):
+    line = refusal("train", "--data", write(name, content), "--out", "run")
+    assert name in line
+    assert message in line
+    assert not Path("run").exists()
+
+
+def test_missing_empty_short_or_mixed_data(refusal):
+    Path("folder").mkdir()
+    assert "does not exist" in refusal("train", "--data", "nowhere")
+    assert "is empty" in refusal("compare", "--data", "folder")
+    assert "shorter than one sequence" in refusal("train", "--data", write("a.txt", b"Hello"))
+    assert "mixes" in refusal("train", "--data", "a.txt", write("a.bin", with_header(IDS)))

@@ -1,0 +1,144 @@
+"""On 8 simulated devices: values, shardings, and what the compiler made of them."""
+
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import hilbert_head as hh
+import reference as ref
+from catalogue import FACTORIES, make
+
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+KINDS = {"auto": (AUTO, AUTO), "explicit": (EXPLICIT, EXPLICIT), "mixed": (EXPLICIT, AUTO)}
+SPECS = {"vocab": P(None, "b"), "hidden": P("a", None), "both": P("a", "b"), "neither": P()}
+every_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+def place(x, kind, spec):
+    return jax.device_put(x, NamedSharding(jax.make_mesh((4, 2), ("a", "b"), KINDS[kind]), spec))
+
+
+def compiled(tx, x):
+    state = tx.init({"kernel": x})
+    update = jax.jit(tx.update).lower({"kernel": x}, state).compile()
+    step, after = update({"kernel": x}, state)
+    assert step["kernel"].sharding.is_equivalent_to(x.sharding, 2)
+    for old, new in zip(jax.tree.leaves(state), jax.tree.leaves(after), strict=True):
+        if old.ndim:
+            spec = [a if n > 1 else None for a, n in zip([*x.sharding.spec, None, None], old.shape, strict=False)]
+            wanted = NamedSharding(x.sharding.mesh, P(*spec))
+            assert old.sharding.is_equivalent_to(wanted, 2)
+            assert new.sharding.is_equivalent_to(wanted, 2)
+    return np.asarray(step["kernel"]).T, update
+
+
+def largest_array(text):
+    return max(math.prod(map(int, dims.split(","))) for dims in re.findall(r"f32\[([\d,]+)\]", text))
+
+
+@every_kind
+@pytest.mark.parametrize("spec", SPECS)
+def test_hilbert_equals_one_device_and_never_gathers(kind, spec):
+    x = ref.momentum()[:4090].T
+    tx = hh.hilbert(0.1, max_shift=0, vocab_size=4087)
+    found, update = compiled(tx, place(x, kind, SPECS[spec]))
+    assert ref.error(found, ref.once(tx, {"kernel": x})["kernel"].T) < 1e-3
+    if spec != "neither":
+        assert largest_array(update.as_text()) < 0.6 * x.size
+
+
+@every_kind
+def test_separation_is_as_good_and_the_bound_holds(kind):
+    x = ref.momentum()
+    found, update = compiled(hh.hilbert(0.1), place(x.T, kind, SPECS["both"]))
+    assert 0.07 < ref.diameter(found) <= 0.1
+    assert ref.ratio(found) > 0.95 * ref.ratio(ref.once(hh.hilbert(0.1, vocab_axis=0), x))
+    assert largest_array(update.as_text()) <= x.size / 4
+    assert update.memory_analysis().temp_size_in_bytes < 1.5 * x.nbytes
+
+
+@pytest.mark.parametrize("name", [name for name in FACTORIES if name != "hilbert"])
+@every_kind
+def test_every_piece(name, kind):
+    x = ref.small(302).T
+    found, _ = compiled(make(name), place(x, kind, SPECS["both"]))
+    expected = ref.once(make(name), {"kernel": x})["kernel"].T
+    if name.startswith("separate"):
+        assert ref.ratio(found) > 0.9 * ref.ratio(expected)
+    else:
+        assert ref.error(found, expected) < 1e-3
+
+
+def test_twins_on_different_devices_separate():
+    x = ref.unit(ref.gaussian(1024, 16)).astype(np.float32)
+    x[-1] = x[0]
+    assert ref.ratio(compiled(hh.separate_rows(), place(x.T, "explicit", P(None, ("a", "b"))))[0]) > 0.02
+
+
+@every_kind
+@pytest.mark.parametrize("spec", ["both", "hidden"])
+def test_measurements(kind, spec):
+    x, hidden = ref.momentum()[: 4094 - (spec == "hidden")], ref.gaussian(8, 64)
+
+    def measure(x, hidden):
+        pairs = hh.farthest_pair(x, vocab_axis=1), hh.closest_pair(x, vocab_axis=1)
+        return pairs, hh.diameter_bound(x, vocab_axis=1), hh.hilbert_rms(x, hidden, vocab_axis=1)
+
+    inputs = place(x.T, kind, SPECS[spec]), place(hidden, kind, P("a"))
+    sharded = jax.jit(measure).lower(*inputs).compile()
+    np.testing.assert_allclose(*(jax.tree.leaves(out) for out in (sharded(*inputs), measure(x.T, hidden))), rtol=1e-3)
+    assert "collective-permute" in sharded.as_text()
+    assert largest_array(sharded.as_text().replace("f32[512,512]", "")) < 0.6 * x.size
+
+
+@every_kind
+def test_eagerly_and_under_a_context_mesh(kind):
+    x = place(ref.gaussian(4, 6), kind, SPECS["both"])
+    cloud = hh.maximize_separation(x, vocab_axis=0)
+    assert cloud.sharding.is_equivalent_to(x.sharding, 2)
+    assert ref.ratio(cloud) > 0.995
+    logits = ref.gaussian(4, 6)
+    np.testing.assert_allclose(hh.hilbert_distance(x, 2 * x), np.ptp(logits, axis=1), rtol=1e-5)
+    with jax.set_mesh(x.sharding.mesh):
+        tx = hh.rownorm(0.1, weight_decay=0.1, vocab_axis=1, vocab_size=5)
+        state = jax.jit(tx.init)(x)
+        assert state.momentum.sharding.is_equivalent_to(x.sharding, 2)
+        found = tx.update(x, state, x)[0]
+        assert hh.diameter(x, vocab_axis=1) == pytest.approx(ref.diameter(logits.T), rel=1e-4)
+    assert ref.error(found, ref.steps(tx, [logits], logits)[0]) < 1e-5
+
+
+@pytest.mark.parametrize("name", FACTORIES)
+def test_a_split_head_is_refused_in_manual_code(name):
+    tx, x = make(name, vocab_axis=0), ref.gaussian(64, 8)
+    mesh = jax.make_mesh((8,), ("a",), (AUTO,))
+
+    def step(x):
+        return tx.update(x, tx.init(x))[0]
+
+    for check in (True, False):
+        with pytest.raises(ValueError, match="outside shard_map"):
+            jax.shard_map(step, mesh=mesh, in_specs=P("a"), out_specs=P("a"), check_vma=check)(x)
+    with pytest.raises(ValueError, match="replicated=True"):
+        jax.pmap(step)(x.reshape(8, 8, 8))
+
+
+def test_a_whole_head_works_in_manual_code():
+    grads = np.stack([ref.small() * (k + 1) for k in range(8)])
+    expected = ref.once(hh.hilbert(0.1, vocab_axis=0), grads.mean(axis=0))
+
+    def step(x, **options):
+        tx, x = hh.hilbert(0.1, vocab_axis=0, **options), jax.lax.pmean(x, "a")
+        return tx.update(x, tx.init(x))[0]
+
+    found = jax.pmap(lambda x: step(x, replicated=True), "a")(grads)
+    assert ref.error(np.asarray(found)[3], expected) < 5e-3
+    mesh = jax.make_mesh((8,), ("a",), (AUTO,))
+    mapped = jax.shard_map(lambda x: step(x[0]), mesh=mesh, in_specs=P("a"), out_specs=P())
+    assert ref.error(jax.jit(mapped)(jnp.asarray(grads)), expected) < 5e-3

@@ -1,0 +1,80 @@
+"""State is a stored format."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import serialization
+
+import hilbert_head as hh
+import reference as ref
+
+GRAD = {"lm_head": {"kernel": jnp.asarray(ref.small(40, 8).T)}, "bias": jnp.ones(3)}
+STATEFUL = {
+    "hilbert": hh.hilbert(0.1, max_shift=0),
+    "hilbert_bfloat16": hh.hilbert(0.1, max_shift=0, mu_dtype="bfloat16"),
+    "rownorm": hh.rownorm(0.1),
+    "pieces": optax.chain(hh.scale_by_row_rms(), hh.separate_rows(0), hh.monitor_geometry(2)),
+}
+
+
+def partition(head):
+    return optax.partition({"head": head, "body": optax.adam(0.1)}, hh.head_labels)
+
+
+def after_two_steps(tx):
+    state = tx.init(GRAD)
+    for grad in (jax.tree.map(jnp.flip, GRAD), jax.tree.map(jnp.square, GRAD)):
+        state = tx.update(grad, state, GRAD)[1]
+    return state
+
+
+@pytest.mark.parametrize("name", [*STATEFUL, "separating"])
+def test_round_trips_continue_bit_for_bit(name, tmp_path):
+    tx = partition(STATEFUL.get(name) or hh.hilbert(0.1))
+    state = after_two_steps(tx)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        by_orbax = checkpointer.restore(tmp_path / "state", tx.init(GRAD))
+    by_flax = serialization.from_bytes(tx.init(GRAD), serialization.to_bytes(state))
+    for restored in (by_orbax, by_flax):
+        chex.assert_trees_all_equal(tx.update(GRAD, restored), tx.update(GRAD, state))
+
+
+@pytest.mark.parametrize("name", STATEFUL)
+def test_format_1_still_loads(name):
+    stored = serialization.msgpack_restore((ref.DATA / "state_v1.msgpack").read_bytes())[name]
+    tx = partition(STATEFUL[name])
+    state = serialization.from_state_dict(tx.init(GRAD), stored["state"])
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, tx.init(GRAD))
+    assert ref.error(tx.update(GRAD, state)[0]["lm_head"]["kernel"], stored["next"]) < 1e-3
+
+
+def test_foreign_state_is_refused():
+    x = jnp.ones((6, 6))
+    tx = hh.hilbert(0.1, vocab_axis=0)
+    own = tx.init(x)
+    for state in (
+        optax.adamw(0.1).init(x),
+        hh.rownorm(0.1, vocab_axis=0).init(x),
+        hh.hilbert(0.1, vocab_axis=1).init(x),
+        tx.init(jnp.ones((7, 6))),
+        own._replace(momentum=None),
+        own._replace(row_rms=(None,)),
+        own._replace(count=None),
+    ):
+        with pytest.raises(ValueError, match="another optimizer, vocab_axis or model"):
+            tx.update(x, state)
+
+
+@pytest.mark.parametrize("name", ["hilbert", "rownorm"])
+def test_an_adamw_checkpoint_cannot_slip_in_through_orbax(name, tmp_path):
+    tx = partition(STATEFUL[name])
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", after_two_steps(partition(optax.adamw(0.1))))
+        checkpointer.wait_until_finished()
+        with pytest.raises(ValueError, match=r"another optimizer|do not match"):
+            tx.update(GRAD, checkpointer.restore(tmp_path / "state", tx.init(GRAD)))

@@ -1,0 +1,82 @@
+"""Real gradients, and plain float64 NumPy versions of what the library computes."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+from scipy.spatial.distance import pdist
+
+DATA = Path(__file__).parent / "data"
+
+
+def momentum():
+    return np.load(DATA / "head_momentum_4096x64.npy")
+
+
+def gpt2():
+    return np.load(DATA / "gpt2_gradient_1024x128.npy")
+
+
+def small(rows=300, columns=16):
+    """The heaviest rows of a real gradient, and as many light ones."""
+    x = momentum()
+    order = np.argsort(-np.linalg.norm(x, axis=1))
+    return x[np.r_[order[: rows - rows // 2], order[len(x) - rows // 2 :]], :columns]
+
+
+def gaussian(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def wide(x):
+    return np.asarray(x).astype(np.float64)
+
+
+def lengths(x):
+    return np.linalg.norm(wide(x), axis=1, keepdims=True)
+
+
+def centre(x):
+    return wide(x) - wide(x).mean(axis=0)
+
+
+def unit(x, eps=0.0):
+    return wide(x) / np.maximum(lengths(x) + eps, 1e-300)
+
+
+def newton_schulz(x, steps=5):
+    u, s, vt = np.linalg.svd(wide(x), full_matrices=False)
+    s = s / np.linalg.norm(s)
+    for _ in range(steps):
+        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+    return (u * s) @ vt
+
+
+def diameter(x):
+    return pdist(wide(x)).max(initial=0)
+
+
+def closest(x):
+    return pdist(wide(x)).min(initial=np.inf)
+
+
+def ratio(x):
+    distances = pdist(wide(x))
+    return distances.min() / distances.max()
+
+
+def error(actual, expected):
+    return np.linalg.norm(wide(actual) - wide(expected)) / np.linalg.norm(wide(expected))
+
+
+def steps(tx, grads, params=None):
+    """The updates for a sequence of gradients."""
+    state, update, out = tx.init(grads[0]), jax.jit(tx.update), []
+    for grad in grads:
+        step, state = update(grad, state, params)
+        out.append(jax.device_get(step))
+    return out
+
+
+def once(tx, grad):
+    return steps(tx, [grad])[0]
