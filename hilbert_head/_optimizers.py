@@ -59,7 +59,9 @@ def _roundoff(head: Head, old: Array) -> float:
 def _decayed(heads: list[Head], steps: list[Array], params: Any, rate: Any, decay: Any) -> Any:
     if params is None:
         if not isinstance(decay, jax.core.Tracer) and decay != 0:
-            raise ValueError("weight_decay needs the parameters: call update(grads, state, params).")
+            raise ValueError(
+                "weight_decay needs the parameters: call update(grads, state, params)."
+            )
         return steps
     if isinstance(decay, int | float) and decay == 0:
         return steps
@@ -138,8 +140,15 @@ def hilbert(
         for head, old, rms in olds:
             momentum = _average(head, old, beta)
             step, rms = head.apply(
-                kernel, momentum, rms, rate=rate, count=count, max_shift=max_shift, center=center,
-                dtype=head.leaf.value.dtype, eps=_roundoff(head, old),
+                kernel,
+                momentum,
+                rms,
+                rate=rate,
+                count=count,
+                max_shift=max_shift,
+                center=center,
+                dtype=head.leaf.value.dtype,
+                eps=_roundoff(head, old),
             )
             steps.append(step)
             momenta.append(momentum.astype(old.dtype))

@@ -17,7 +17,9 @@ def _scalar(name: str, value: Any, *, integer: bool) -> float | None:
     else:
         fits = isinstance(value, numbers.Integral if integer else numbers.Real)
     if not fits or isinstance(value, bool):
-        hint = " YAML reads 3e-4 as text: convert it with float()." if isinstance(value, str) else ""
+        hint = (
+            " YAML reads 3e-4 as text: convert it with float()." if isinstance(value, str) else ""
+        )
         kind = "an integer" if integer else "a number"
         raise TypeError(f"{name} must be {kind}, but is {value!r}.{'' if integer else hint}")
     return None if isinstance(value, jax.core.Tracer) else float(value)

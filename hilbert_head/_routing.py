@@ -105,7 +105,11 @@ def _search(matrices: list[Leaf]) -> Leaf:
         leaf
         for leaf in others
         if names.is_named_head(leaf)
-        or (_vocab_axes(leaf, tables, 1 / 8) and not names.has_other_job(leaf) and not names.is_in_block(leaf))
+        or (
+            _vocab_axes(leaf, tables, 1 / 8)
+            and not names.has_other_job(leaf)
+            and not names.is_in_block(leaf)
+        )
     ]
     if candidates or (tables and not rivals):
         raise _tied((candidates or _by_size(tables))[0], matrices)
@@ -122,7 +126,9 @@ def _look_up(name: str, leaves: list[Leaf], matrices: list[Leaf]) -> Leaf:
     wanted = name.strip("/")
     matches = [leaf for leaf in leaves if leaf.path == wanted]
     matches = matches or [leaf for leaf in leaves if f"/{leaf.path}".endswith(f"/{wanted}")]
-    matches = matches or [x for x in matrices if f"/{x.path.rpartition('/')[0]}".endswith(f"/{wanted}")]
+    matches = matches or [
+        x for x in matrices if f"/{x.path.rpartition('/')[0]}".endswith(f"/{wanted}")
+    ]
     if len(matches) != 1:
         found = ", ".join(map(str, matches)) or f"none. The largest matrices: {_listing(matrices)}"
         raise ValueError(f"head={name!r} must match one leaf's path, but matches {found}.")
@@ -146,7 +152,9 @@ def _pick(leaves: list[Leaf], head: str | Sequence[str] | None) -> list[Leaf]:
         return [_search(matrices)]
     paths = [head] if isinstance(head, str) else head
     if not isinstance(paths, Sequence) or not paths or not all(isinstance(p, str) for p in paths):
-        raise TypeError(f"head must be a path such as 'lm_head/kernel', or a list of them: {head!r}.")
+        raise TypeError(
+            f"head must be a path such as 'lm_head/kernel', or a list of them: {head!r}."
+        )
     return [_look_up(path, leaves, matrices) for path in paths]
 
 

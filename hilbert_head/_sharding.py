@@ -87,8 +87,11 @@ def _on_explicit_axes(
         return tuple(map(collect, out, specs)), rest
 
     return jax.shard_map(
-        local, in_specs=(specs, P(), P()), out_specs=(specs[:outputs], P()),
-        axis_names=set(mesh.axis_names) - set(mesh.manual_axes), check_vma=False
+        local,
+        in_specs=(specs, P(), P()),
+        out_specs=(specs[:outputs], P()),
+        axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
+        check_vma=False,
     )(jax.reshard(matrices, specs), jax.reshard(extra, P()), jnp.asarray(limit))
 
 
@@ -108,7 +111,8 @@ def _on_auto_axes(
     major = math.gcd(height, devices)
     while major > 1 and major * devices * _CHUNKS > height:
         major //= next(k for k in range(2, major + 1) if major % k == 0)
-    spare = -height % (major * devices * _CHUNKS)
+    # With a major digit of 1, the minor ones would propagate.
+    spare = -height % (max(major, 2) * devices * _CHUNKS)
     spec = P(None, None, *axes)
 
     def chunked(x: Array) -> Array:
@@ -117,7 +121,9 @@ def _on_auto_axes(
     def deal(x: Array) -> Array:
         def chunk(c: Array) -> Array:
             part = lax.dynamic_index_in_dim(x, c, 1, keepdims=False)
-            return lax.with_sharding_constraint(part.reshape(-1, *sizes, x.shape[2]), P(None, *axes))
+            return lax.with_sharding_constraint(
+                part.reshape(-1, *sizes, x.shape[2]), P(None, *axes)
+            )
 
         return lax.map(chunk, jnp.arange(_CHUNKS))
 
@@ -137,7 +143,10 @@ def _on_auto_axes(
 
     inputs = tuple(map(chunked, matrices))
     out, rest = jax.shard_map(
-        local, in_specs=(spec, P(), P()), out_specs=(spec, P()), axis_names=set(mesh.auto_axes),
+        local,
+        in_specs=(spec, P(), P()),
+        out_specs=(spec, P()),
+        axis_names=set(mesh.auto_axes),
         check_vma=False,
     )(tuple(map(deal, inputs)), extra, jnp.asarray(limit))
     return tuple(map(collect, out, inputs)), rest

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import os
+import re
 import zlib
 from pathlib import Path
 
@@ -29,7 +30,9 @@ def _encoding(raw: bytes) -> str:
     # UTF-16 without a mark: spaces, digits and Latin letters leave a zero in every other byte.
     even, odd = raw[0:4096:2].count(0), raw[1:4096:2].count(0)
     if len(raw) % 2 == 0 and max(even, odd) > max(10 * min(even, odd), len(raw[:4096]) / 50):
-        return "utf-16-be" if even > odd else "utf-16-le"
+        guess = "utf-16-be" if even > odd else "utf-16-le"
+        if not re.search(r"[\x00-\x08\x0e-\x1a]", raw[:4096].decode(guess, "replace")):
+            return guess
     return "utf-8"
 
 
@@ -43,7 +46,7 @@ def read_text(path: Path) -> str:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {path}: {reason}. Check the path and the file.") from error
     encoding = _encoding(raw)
-    if "\0" in raw[:8192].decode(encoding, "replace").rstrip("\0") or not raw.strip(b"\0") and raw:
+    if "\0" in raw[:8192].decode(encoding, "replace").rstrip("\0") or (not raw.strip(b"\0") and raw):
         raise BinaryFileError(f"{path} is not text. Token shards must end in .bin or .npy.")
     try:
         text = raw.decode(encoding)

@@ -1,13 +1,22 @@
+import os
+
 import jax
 import pytest
+import reference
 from hypothesis import HealthCheck, settings
 
-import reference
-
+# The suite's time is nearly all compilation, which these flags cut several times over. Set
+# XLA_FLAGS, even to nothing, to test fully optimised code, as .ci/run also does.
+_OLD_EMITTER = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _OLD_EMITTER)
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=40, database=None,
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=40,
+    database=None,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

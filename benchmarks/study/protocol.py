@@ -45,7 +45,13 @@ class Study:
         self.run = functools.partial(runs.run, train=train)
 
     def tune_rate(
-        self, experiment: str, setting: str, options: Line, key: str, first: float, budget: int = 3,
+        self,
+        experiment: str,
+        setting: str,
+        options: Line,
+        key: str,
+        first: float,
+        budget: int = 3,
         variant: str = "",
     ) -> Line:
         def loss(rate: float) -> float:
@@ -56,7 +62,11 @@ class Study:
 
     def body(self, setting: str) -> Line:
         """Muon's rate and then the embedding's, under an AdamW head."""
-        options: Line = {"head": "adamw", "adamw.learning_rate": FIRST_RATES["adamw"], "embedding.learning_rate": 0.02}
+        options: Line = {
+            "head": "adamw",
+            "adamw.learning_rate": FIRST_RATES["adamw"],
+            "embedding.learning_rate": 0.02,
+        }
         options = self.tune_rate("body", setting, options, "body.learning_rate", 0.02)
         options = self.tune_rate("body", setting, options, "embedding.learning_rate", 0.02)
         return {key: options[key] for key in ("body.learning_rate", "embedding.learning_rate")}

@@ -22,7 +22,8 @@ Line = dict[str, Any]
 _SHARED = {"batch_size": 16, "context": 64, "model.layers": 2, "eval_batches": 48}
 SETTINGS = {
     "code": _SHARED | {"vocab_size": 4096, "model.width": 64, "model.head_width": 32, "steps": 400},
-    "prose": _SHARED | {"vocab_size": 8192, "model.width": 128, "model.head_width": 64, "steps": 300},
+    "prose": _SHARED
+    | {"vocab_size": 8192, "model.width": 128, "model.head_width": 64, "steps": 300},
 }
 CORRUPT_BATCHES = 3
 # Tokens ranked by their count in the training text, cut at these shares of the vocabulary.
@@ -37,7 +38,9 @@ class _Corrupted(data.Windows):
     def read(self, positions: range) -> np.ndarray:
         batch = super().read(positions)
         if positions.start in self.bad:
-            batch[:] = np.random.default_rng(positions.start).integers(self.vocab_size, size=batch.shape)
+            batch[:] = np.random.default_rng(positions.start).integers(
+                self.vocab_size, size=batch.shape
+            )
         return batch
 
 
@@ -48,7 +51,9 @@ def _corpus(setting: str) -> data.Corpus:
         found = sorted(Path("/usr/share/doc").glob("linux-doc-*/Documentation/**/*.rst.gz"))
         files = [str(path) for path in found if "translations" not in path.parts]
         if not files:
-            raise SystemExit("The prose setting reads Debian's linux-doc: apt-get install linux-doc")
+            raise SystemExit(
+                "The prose setting reads Debian's linux-doc: apt-get install linux-doc"
+            )
     return data.load(_config(SETTINGS[setting] | {"data": files}))
 
 
@@ -78,7 +83,9 @@ def _loss_by_band(result: loop.Result, corpus: data.Corpus) -> dict[str, float]:
     counts = np.bincount(corpus.train.parts[0].tokens, minlength=corpus.vocab_size)
     rank = np.argsort(np.argsort(-counts, kind="stable")) / corpus.vocab_size
     program = result.program
-    batches = [loop.read_batch(program, corpus.validation, i) for i in range(program.config.eval_batches)]
+    batches = [
+        loop.read_batch(program, corpus.validation, i) for i in range(program.config.eval_batches)
+    ]
     losses = np.stack([program.losses(result.state.params, batch) for batch in batches])
     band = np.digitize(rank[np.stack(batches)[..., 1:]], list(BANDS.values())) - 1
     return {f"loss_{name}": float(losses[band == i].mean()) for i, name in enumerate(BANDS)}
@@ -89,7 +96,13 @@ def lines() -> list[Line]:
 
 
 def run(
-    experiment: str, setting: str, phase: str, seed: int, options: Line, variant: str = "", *,
+    experiment: str,
+    setting: str,
+    phase: str,
+    seed: int,
+    options: Line,
+    variant: str = "",
+    *,
     train: bool = True,
 ) -> Line:
     """The recorded line for this run, after training if there is none and `train` allows it."""
@@ -99,9 +112,17 @@ def run(
     settings = {
         key: value
         for key, value in configs.flatten(config)
-        if key.partition(".")[0] in used or key in SETTINGS[setting] or key in ("warmup", "clip", "dtype")
+        if key.partition(".")[0] in used
+        or key in SETTINGS[setting]
+        or key in ("warmup", "clip", "dtype")
     }
-    key = {"phase": phase, "setting": setting, "head": config.head, "variant": variant, "seed": seed}
+    key = {
+        "phase": phase,
+        "setting": setting,
+        "head": config.head,
+        "variant": variant,
+        "seed": seed,
+    }
     for line in lines():
         if line["config"] == settings and all(line[name] == key[name] for name in key):
             return line
@@ -110,11 +131,17 @@ def run(
 
     corrupt = variant == "corrupt"
     corpus = _corpus_for(setting, phase, config, corrupt=corrupt)
-    head = functools.partial(variants.head, variant) if variant and not corrupt else optimizer.head_optimizer
+    head = (
+        functools.partial(variants.head, variant)
+        if variant and not corrupt
+        else optimizer.head_optimizer
+    )
     with tempfile.TemporaryDirectory() as out:
         try:
             result = loop.train(msgspec.structs.replace(config, out=out), corpus=corpus, head=head)
-            measured = result.records[-1] | (_loss_by_band(result, corpus) if experiment == "main" and phase == "report" else {})
+            measured = result.records[-1] | (
+                _loss_by_band(result, corpus) if experiment == "main" and phase == "report" else {}
+            )
         except loop.DivergedError:
             measured = {"val_loss": math.inf}
     rate = getattr(config, config.head).learning_rate

@@ -11,7 +11,9 @@ from hilbert_head.train import optimizer
 from hilbert_head.train.config import Config
 
 
-def random_shift(max_shift: float, *, vocab_axis: int, seed: int = 0) -> optax.GradientTransformation:
+def random_shift(
+    max_shift: float, *, vocab_axis: int, seed: int = 0
+) -> optax.GradientTransformation:
     """The baseline for separation: each row moves as far as it may, in a random direction."""
 
     def update(updates: Any, count: jax.Array, params: Any = None) -> tuple[Any, jax.Array]:

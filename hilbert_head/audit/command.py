@@ -27,7 +27,9 @@ def _token(index: Any, tokenizer: Tokenizer | None) -> Report:
     return {"id": index, "text": text}
 
 
-def _report(head: sources.StoredHead, found: Survey, near: float, top: int, *, moved: bool) -> Report:
+def _report(
+    head: sources.StoredHead, found: Survey, near: float, top: int, *, moved: bool
+) -> Report:
     def pair(pair: Pair) -> Report | None:
         tokens = [_token(index, head.tokenizer) for index in pair[1:]]
         return {"distance": float(pair.distance), "tokens": tokens} if len(head.rows) > 1 else None
@@ -47,7 +49,11 @@ def _report(head: sources.StoredHead, found: Survey, near: float, top: int, *, m
         "farthest": pair(found.farthest),
         "closest": pair(found.closest),
         "common_row_share": found.common_share,
-        "near_duplicates": {"within": threshold, "count": len(twins), "tokens": listed(twins, found.nearest)},
+        "near_duplicates": {
+            "within": threshold,
+            "count": len(twins),
+            "tokens": listed(twins, found.nearest),
+        },
     }
     if moved:
         report["moved_most"] = listed(np.argsort(-found.radii, kind="stable")[:top], found.radii)
@@ -56,17 +62,25 @@ def _report(head: sources.StoredHead, found: Survey, near: float, top: int, *, m
 
 def _threshold(found: Survey, near: float) -> float:
     # Where most rows are equal the median is 0, and the sweep cannot resolve distances that small.
-    return max(near * float(np.median(found.radii)), 2e-3 * float(found.radii.max()), 1e-9 * (not found.radii.any()))
+    return max(
+        near * float(np.median(found.radii)),
+        2e-3 * float(found.radii.max()),
+        1e-9 * (not found.radii.any()),
+    )
 
 
 def _text(report: Report, top: int) -> str:
     def names(tokens: list[Report], separator: str = ", ") -> str:
-        shown = (f"{t['id']}" + ("" if t["text"] is None else f" {t['text']!r}") for t in tokens[:top])
+        shown = (
+            f"{t['id']}" + ("" if t["text"] is None else f" {t['text']!r}") for t in tokens[:top]
+        )
         return separator.join(shown) + (", ..." if len(tokens) > top else "")
 
     twins = report["near_duplicates"]
     lines = {
-        "Difference" if "moved_most" in report else "Source": " minus ".join(report["sources"][::-1]),
+        "Difference" if "moved_most" in report else "Source": " minus ".join(
+            report["sources"][::-1]
+        ),
         "Head": f"{report['tensor']}, {report['vocab_size']} tokens (axis {report['vocab_axis']}) × "
         f"{report['width']}" + (", tied to the input embedding" if report["tied"] else ""),
         "Diameter": f"{report['diameter']:.6g}",
@@ -75,12 +89,16 @@ def _text(report: Report, top: int) -> str:
         if pair := report[key]:
             a, b = (names([token]) for token in pair["tokens"])
             lines[key.title()] = f"{pair['distance']:.6g} between {a} and {b}"
-    lines["Common row"] = f"{report['common_row_share']:.1%} of the squared norm, which softmax ignores"
+    lines["Common row"] = (
+        f"{report['common_row_share']:.1%} of the squared norm, which softmax ignores"
+    )
     lines["Near-duplicates"] = f"{twins['count']} rows within {twins['within']:.3g} of another" + (
         f": {names(twins['tokens'])}" if twins["count"] else ""
     )
     if "moved_most" in report:
-        lines["Moved most"] = ", ".join(f"{names([t])} ({t['distance']:.3g})" for t in report["moved_most"])
+        lines["Moved most"] = ", ".join(
+            f"{names([t])} ({t['distance']:.3g})" for t in report["moved_most"]
+        )
     return "\n".join(f"{name:17}{line}" for name, line in lines.items())
 
 
@@ -89,11 +107,24 @@ def _plot(found: Survey, report: Report, path: Path) -> None:
     left, right = fig.subplots(1, 2)
     within = report["near_duplicates"]["within"]
     twins = found.nearest <= within
-    for chosen, color, label in ((~twins, "#0072B2", "other rows"), (twins, "#D55E00", "near-duplicates")):
-        left.plot(np.flatnonzero(chosen), found.radii[chosen], ".", ms=2, color=color, label=label, rasterized=True)
+    for chosen, color, label in (
+        (~twins, "#0072B2", "other rows"),
+        (twins, "#D55E00", "near-duplicates"),
+    ):
+        left.plot(
+            np.flatnonzero(chosen),
+            found.radii[chosen],
+            ".",
+            ms=2,
+            color=color,
+            label=label,
+            rasterized=True,
+        )
     left.set(xlabel="Token id", ylabel="Distance from the mean row")
     left.legend(markerscale=4)
-    right.hist(found.nearest[np.isfinite(found.nearest)], bins=80, log=len(twins) > 1, color="#0072B2")
+    right.hist(
+        found.nearest[np.isfinite(found.nearest)], bins=80, log=len(twins) > 1, color="#0072B2"
+    )
     right.axvline(within, color="#D55E00")
     right.set(xlabel="Distance to the nearest row", ylabel="Tokens")
     fig.suptitle(f"{report['tensor']}: diameter {report['diameter']:.6g}", parse_math=False)
@@ -138,7 +169,9 @@ def _inspect(
                 f"The heads have shapes {head.rows.shape} and {after.rows.shape}. Give two "
                 "checkpoints of one model."
             )
-        head = after._replace(rows=after.rows - head.rows, tokenizer=after.tokenizer or head.tokenizer)
+        head = after._replace(
+            rows=after.rows - head.rows, tokenizer=after.tokenizer or head.tokenizer
+        )
     found = survey(head.rows)
     report = {"sources": [source, later] if later else [source]}
     report |= _report(head, found, near, top, moved=bool(later))
@@ -150,4 +183,6 @@ def _inspect(
 
 
 def inspect(args: list[str]) -> None:
-    tyro.cli(_inspect, prog="hilbert-head inspect", args=args, config=(tyro.conf.FlagCreatePairsOff,))
+    tyro.cli(
+        _inspect, prog="hilbert-head inspect", args=args, config=(tyro.conf.FlagCreatePairsOff,)
+    )

@@ -41,7 +41,9 @@ class _Entry(NamedTuple):
 
     def read(self) -> np.ndarray:
         if self.dtype not in _FLOATS:
-            raise InputError(f"{self.name} is {self.dtype}. Give a checkpoint that is not quantised.")
+            raise InputError(
+                f"{self.name} is {self.dtype}. Give a checkpoint that is not quantised."
+            )
         with safetensors.safe_open(self.file, "numpy") as file:
             return file.get_tensor(self.name)
 
@@ -66,7 +68,9 @@ def _safetensors_files(source: str, tensor: str | None) -> list[Path]:
             raise InputError(f"{index} has no readable weight_map. Download it again.") from error
         # A head is not in a numbered layer, so most shards need no download.
         names = [n for n in places if (tensor and tensor in n) or not re.search(r"\.\d+\.", n)]
-        files = {name: hub.fetch(source, name) for name in sorted({places[n] for n in names or places})}
+        files = {
+            name: hub.fetch(source, name) for name in sorted({places[n] for n in names or places})
+        }
         if missing := [name for name, file in files.items() if file is None]:
             raise InputError(f"{source} lacks the shard {missing[0]}. Download it again.")
         return [file for file in files.values() if file]
@@ -100,7 +104,9 @@ def _from_safetensors(files: list[Path], source: str, tensor: str | None) -> _Ma
     values = head.read()
     # Some tied models store the table under both names.
     twins = (e for e in entries.values() if e is not head and e[2:] == head[2:])
-    tied = any(np.array_equal(values, twin.read()) for twin in twins) or _table(entries) == found.path
+    tied = (
+        any(np.array_equal(values, twin.read()) for twin in twins) or _table(entries) == found.path
+    )
     return _Matrix(values, head.name, found.vocab_axis, tied)
 
 
@@ -121,11 +127,15 @@ def _from_npy(path: Path) -> _Matrix:
     try:
         values = np.lib.format.open_memmap(path, mode="r")
     except (ValueError, EOFError) as error:
-        raise InputError(f"{path} is truncated, or not a plain .npy ({error}). Save it again.") from error
+        raise InputError(
+            f"{path} is truncated, or not a plain .npy ({error}). Save it again."
+        ) from error
     if values.dtype.kind not in "fiu":
         raise InputError(f"{path} holds {values.dtype}. Save it as float32.")
     # One row a token is the convention. A wide matrix may well break it.
-    return _Matrix(values, path.name, 0 if values.ndim == 2 and len(values) >= values.shape[1] else None)
+    return _Matrix(
+        values, path.name, 0 if values.ndim == 2 and len(values) >= values.shape[1] else None
+    )
 
 
 def _run_of(path: Path) -> Path | None:
@@ -148,7 +158,11 @@ def load(source: str, tensor: str | None, vocab_axis: int | None) -> StoredHead:
         matrix = _from_npy(path)
     elif path.is_file() and path.name != _INDEX:
         matrix = _from_safetensors([path], source, tensor)
-    elif path.exists() or (re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) and path.suffix not in (".npy", ".safetensors") and not ("/" in source and path.parent.is_dir())):
+    elif path.exists() or (
+        re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)
+        and path.suffix not in (".npy", ".safetensors")
+        and not ("/" in source and path.parent.is_dir())
+    ):
         matrix = _from_safetensors(_safetensors_files(home, tensor), source, tensor)
     else:
         raise InputError(f"{source} does not exist. Give a file, a folder or a Hugging Face id.")

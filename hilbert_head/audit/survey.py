@@ -41,7 +41,9 @@ def survey(rows: np.ndarray) -> Survey:
     centred /= scale
     radii = np.linalg.norm(centred, axis=1).astype(np.float64)
     size = min(_TILE, len(rows))
-    blocks = list(zip(tiles(jnp.asarray(centred), size), tiles(jnp.arange(len(rows)), size, -1), strict=True))
+    blocks = list(
+        zip(tiles(jnp.asarray(centred), size), tiles(jnp.arange(len(rows)), size, -1), strict=True)
+    )
     best = np.full((len(blocks), 2, size), -np.inf)
     pairs = list(itertools.combinations_with_replacement(range(len(blocks)), 2))
     for p, q in tqdm(pairs, "Comparing all rows", unit="tile", delay=2, mininterval=1, leave=False):

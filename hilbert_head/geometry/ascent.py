@@ -108,7 +108,9 @@ def ascend(
     Returns the best cloud that it saw, the start included, and that cloud's log ratio.
     """
 
-    def step(carry: tuple[Array, ...], knobs: tuple[Array, Array]) -> tuple[tuple[Array, ...], None]:
+    def step(
+        carry: tuple[Array, ...], knobs: tuple[Array, Array]
+    ) -> tuple[tuple[Array, ...], None]:
         y, momentum, power, best, best_score = carry
         rate, sharpness = knobs
         score, g = gradient(_all_pairs_field(y, share, sharpness), share, sharpness)

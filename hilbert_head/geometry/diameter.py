@@ -44,6 +44,8 @@ def fit(x: Array, share: Share, rate: ArrayLike, dtype: DTypeLike, *, center: bo
     info = jnp.finfo(dtype)
     roundoff = 1.01 * (float(jnp.finfo(jnp.bfloat16).eps) + float(info.eps)) / 2
     # Near underflow, rounding is absolute: float16 has subnormals, and the others may flush them.
-    underflow = float(info.smallest_subnormal if info.bits == 16 and info.nexp == 5 else 2 * 2.0**-126)
+    underflow = float(
+        info.smallest_subnormal if info.bits == 16 and info.nexp == 5 else 2 * 2.0**-126
+    )
     allowance = jnp.sign(rate) * jnp.maximum(jnp.abs(rate) - underflow * x.shape[1] ** 0.5, 0)
     return share.mask(x * _gain(allowance, diameter, longest, roundoff).astype(x.dtype))

@@ -42,7 +42,7 @@ def _polynomial(gram: Array, steps: Array | int, share: Share) -> Array:
         r = rows.matmul(rows.matmul(r, whole_z), whole_z)
         return rows.matmul(q, whole_z), factor(r, share.gather(r)), r
 
-    q, z, _ = lax.fori_loop(1, steps, step, (eye, factor(gram, share.gather(gram)), gram))
+    q, z, _ = lax.fori_loop(0, steps - 1, step, (eye, factor(gram, share.gather(gram)), gram))
     return share.gather(rows.matmul(q, share.gather(z)))
 
 
@@ -73,7 +73,9 @@ def _gram(x: Array, scale: Array, share: Share) -> Array:
     return jnp.where(jnp.tri(width, dtype=bool), upper.T, upper)
 
 
-def _iterate(x: Array, scale: Array, steps: Array | int, share: Share, *, normalize: bool, by_rows: bool) -> Array:
+def _iterate(
+    x: Array, scale: Array, steps: Array | int, share: Share, *, normalize: bool, by_rows: bool
+) -> Array:
     """Iterates on `scale * x`, after dividing it by its Frobenius norm if `normalize`."""
     width = x.shape[1]
     gram = _gram(x, scale, share)
@@ -100,4 +102,9 @@ def newton_schulz(x: Array, share: Share, steps: Array | int, *, by_rows: bool =
     if isinstance(restarts, int) and restarts == 0:
         return x
     one = jnp.ones_like(scale)
-    return lax.fori_loop(0, restarts, lambda _, x: _iterate(x, one, STEPS_PER_GRAM, share, normalize=False, by_rows=by_rows), x)
+    return lax.fori_loop(
+        0,
+        restarts,
+        lambda _, x: _iterate(x, one, STEPS_PER_GRAM, share, normalize=False, by_rows=by_rows),
+        x,
+    )

@@ -115,9 +115,7 @@ def extreme_pair(x: Array, share: Share, sign: int) -> Pair:
         i, j = (share.max(jnp.where(winner == share.rank(), k, 0)) for k in (best.i, best.j))
         return _Best(score, i, j)
 
-    def hop(
-        step: Array, carry: tuple[tuple[Array, ...], _Best]
-    ) -> tuple[tuple[Array, ...], _Best]:
+    def hop(step: Array, carry: tuple[tuple[Array, ...], _Best]) -> tuple[tuple[Array, ...], _Best]:
         theirs, best = carry
         return share.pass_on(theirs), agree(_search_blocks(ours, theirs, step == 0, best, sign))
 

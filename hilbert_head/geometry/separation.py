@@ -73,7 +73,9 @@ def _linear_shift(
         squared, real = ascent.squared_distances(z, tokens, z, tokens)
         y = z + kick
         # Forces are linear in the rows, so push and pull can be summed before one product with y.
-        field = ascent.tile_field(eye, eye, *ascent.squared_distances(y, tokens, y, tokens), sharpness)
+        field = ascent.tile_field(
+            eye, eye, *ascent.squared_distances(y, tokens, y, tokens), sharpness
+        )
         g = rows.matmul(ascent.gradient(field, Share.whole(BLOCK), sharpness)[1], y)
         step = BLOCK_RATE * reach * rows.reciprocal(rows.norms(g).max())
         before = [jnp.where(real, sign * jnp.log(squared), -jnp.inf).max() for sign in (-1, 1)]
@@ -91,7 +93,14 @@ def _linear_shift(
 
 
 def separate(
-    x: Array, share: Share, max_shift: ArrayLike, *, seed: ArrayLike, count: Array, exact: bool, eps: float
+    x: Array,
+    share: Share,
+    max_shift: ArrayLike,
+    *,
+    seed: ArrayLike,
+    count: Array,
+    exact: bool,
+    eps: float,
 ) -> Array:
     """Moves each row by at most `max_shift` times the longest row's length.
 

@@ -156,7 +156,9 @@ def build(settings: Any, source: str = "the settings") -> Config:
         # Lax, because YAML reads 3e-4 as a string.
         config = msgspec.convert(settings, Config, strict=False)
     except msgspec.ValidationError as error:
-        problem = str(error).replace("Object contains unknown field", "unknown key").replace("$.", "")
+        problem = (
+            str(error).replace("Object contains unknown field", "unknown key").replace("$.", "")
+        )
         raise InputError(f"In {source}: {problem}. See hilbert-head train --help.") from error
     for key, value in flatten(config):
         if isinstance(value, float) and not math.isfinite(value):
@@ -220,7 +222,9 @@ def load(name: str | Path) -> Config:
             case ".json":
                 settings = json.loads(text, object_pairs_hook=_without_repeats)
             case _:
-                raise InputError(f"Cannot tell the format of {path}. Name it .toml, .yaml or .json.")
+                raise InputError(
+                    f"Cannot tell the format of {path}. Name it .toml, .yaml or .json."
+                )
     except (ValueError, yaml.YAMLError) as error:
         raise InputError(f"Cannot parse {path}: {' '.join(str(error).split())}.") from error
     return build(settings, str(path))

@@ -102,7 +102,9 @@ def _find(names: tuple[str, ...]) -> list[Path]:
 def _split(files: list[Path]) -> tuple[list[Path], list[Path]]:
     """Holds out shards named for validation, or every twentieth of many text files."""
     if _is_shard(files[0]):
-        held = [p for p in files if re.search(r"(?<![a-z])val(id|idation)?(?![a-z])", p.stem.lower())]
+        held = [
+            p for p in files if re.search(r"(?<![a-z])val(id|idation)?(?![a-z])", p.stem.lower())
+        ]
         held = held if len(held) < len(files) else []
     else:
         held = files[_HELD_OUT - 1 :: _HELD_OUT]
@@ -132,7 +134,9 @@ def load(config: Config) -> Corpus:
     held = _find(config.validation_data)
     files, held = (_without(files, held), held) if held else _split(files)
     if not files:
-        raise InputError("Every data file is also validation data. Give other files for one of them.")
+        raise InputError(
+            "Every data file is also validation data. Give other files for one of them."
+        )
     kinds = {_is_shard(path): path for path in files + held}
     if len(kinds) > 1:
         raise InputError(

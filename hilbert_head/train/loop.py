@@ -36,7 +36,9 @@ def read_batch(program: Program, windows: Windows, index: int) -> Array:
 
     def read(where: Any) -> np.ndarray:
         starts = (first + micro * shape[1] for micro in range(shape[0]))
-        return np.stack([windows.read(range(start, start + shape[1])[where[1]]) for start in starts])
+        return np.stack(
+            [windows.read(range(start, start + shape[1])[where[1]]) for start in starts]
+        )
 
     return jax.make_array_from_callback(shape, program.abstract_batch.sharding, read)
 
@@ -45,7 +47,9 @@ def _measure(program: Program, windows: Windows, params: Any, head_step: Array) 
     config = program.config
     count = min(config.eval_batches * config.batch_size, len(windows))
     batches = [read_batch(program, windows, i) for i in range(-(-count // config.batch_size))]
-    losses = np.concatenate([np.reshape(jax.device_get(program.losses(params, b)), -1) for b in batches])
+    losses = np.concatenate(
+        [np.reshape(jax.device_get(program.losses(params, b)), -1) for b in batches]
+    )
     geometry = program.geometry(params, head_step, batches[0])
     val_loss = losses[: count * config.context].mean(dtype=np.float64)
     return {"val_loss": float(val_loss)} | {name: float(x) for name, x in geometry.items()}
@@ -53,7 +57,9 @@ def _measure(program: Program, windows: Windows, params: Any, head_step: Array) 
 
 def _require_finite(loss: float, step: int, folder: RunFolder) -> None:
     if not math.isfinite(loss):
-        kept = f"The checkpoint of step {folder.step} is kept" if folder.step else "No step was saved"
+        kept = (
+            f"The checkpoint of step {folder.step} is kept" if folder.step else "No step was saved"
+        )
         raise DivergedError(
             f"The loss is {loss} at step {step}. {kept} in {folder.path}. Lower the learning rates."
         )
@@ -64,9 +70,13 @@ def _run(program: Program, corpus: Corpus, folder: RunFolder, state: State) -> S
     steps = range(folder.step + 1, config.steps + 1)
     quiet = jax.process_index() > 0
     interval = 0.1 if sys.stderr.isatty() else 10
-    with tqdm(steps, config.head, config.steps, initial=folder.step, disable=quiet, mininterval=interval) as bar:
+    with tqdm(
+        steps, config.head, config.steps, initial=folder.step, disable=quiet, mininterval=interval
+    ) as bar:
         for step in bar:
-            state, loss, head_step = program.step(state, read_batch(program, corpus.train, step - 1))
+            state, loss, head_step = program.step(
+                state, read_batch(program, corpus.train, step - 1)
+            )
             # Reading the loss one step late keeps the device busy.
             if previous is not None:
                 _require_finite(float(previous), step - 1, folder)

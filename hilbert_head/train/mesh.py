@@ -37,7 +37,9 @@ def build(config: Config, devices: Sequence[Any] | None = None) -> Mesh:
     devices = devices or jax.devices()
     fsdp, tensor = config.mesh.fsdp, config.mesh.tensor
     shape = (config.mesh.data or max(len(devices) // (fsdp * tensor), 1), fsdp, tensor)
-    if math.prod(shape) > len(devices) or (jax.process_count() > 1 and math.prod(shape) != len(devices)):
+    if math.prod(shape) > len(devices) or (
+        jax.process_count() > 1 and math.prod(shape) != len(devices)
+    ):
         raise InputError(
             f"The mesh is data × fsdp × tensor = {' × '.join(map(str, shape))}, but there are "
             f"{len(devices)} devices. Change mesh.data, mesh.fsdp or mesh.tensor."
@@ -61,7 +63,9 @@ def shardings(tree: Any, mesh: Mesh) -> Any:
             return NamedSharding(mesh, P())
         names = [getattr(key, "key", None) for key in path]
         axes = next((_LAYOUTS[name] for name in names if name in _LAYOUTS), ("fsdp", "tensor"))
-        fitted = (a if n % mesh.shape[a] == 0 else None for a, n in zip(axes, x.shape[-2:], strict=True))
+        fitted = (
+            a if n % mesh.shape[a] == 0 else None for a, n in zip(axes, x.shape[-2:], strict=True)
+        )
         return NamedSharding(mesh, P(*[None] * (x.ndim - 2), *fitted))
 
     return jax.tree.map_with_path(place, tree)

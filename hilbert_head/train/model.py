@@ -57,7 +57,9 @@ class Decoder(nnx.Module):
 
     def __init__(self, config: Model, vocab_size: int, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.remat = config.remat
-        self.embed = nnx.Embed(vocab_size, config.width, embedding_init=_INIT, dtype=dtype, rngs=rngs)
+        self.embed = nnx.Embed(
+            vocab_size, config.width, embedding_init=_INIT, dtype=dtype, rngs=rngs
+        )
         keys = jax.random.split(rngs.params(), config.layers)
         self.blocks = nnx.vmap(lambda key: Block(config, dtype, nnx.Rngs(key)))(keys)
         self.lm_head = _linear(config.width, vocab_size, dtype, rngs)

@@ -33,7 +33,9 @@ def _open_npy(path: Path) -> np.ndarray:
     try:
         tokens = np.lib.format.open_memmap(path, mode="r")
     except (ValueError, EOFError) as error:
-        raise InputError(f"{path} is truncated, or not a plain .npy ({error}). Write it again.") from error
+        raise InputError(
+            f"{path} is truncated, or not a plain .npy ({error}). Write it again."
+        ) from error
     if tokens.dtype.kind not in "iu":
         raise InputError(f"{path} holds {tokens.dtype}. Save token ids as integers.")
     return tokens.reshape(-1)
@@ -66,7 +68,13 @@ def _open_bin(path: Path, vocab_size: int, token_dtype: str | None) -> np.ndarra
         return np.zeros(0, dtype)
     tokens = np.memmap(path, dtype, "r", offset)
     start = tokens[:4096]
-    if not offset and token_dtype is None and start[::2].any() and len(start) > 16 and not start[1::2].any():
+    if (
+        not offset
+        and token_dtype is None
+        and start[::2].any()
+        and len(start) > 16
+        and not start[1::2].any()
+    ):
         raise InputError(
             f"Every second token of {path} is 0, so its ids seem to be wider than {dtype.name}. "
             "Set --token-dtype, or save them as .npy."

@@ -121,7 +121,9 @@ class Program:
 
     def _update(self, state: State, grads: Any) -> tuple[State, Array]:
         updates, inner = self._tx.update(grads, state.optimizer, state.params)
-        return State(optax.apply_updates(state.params, updates), inner), updates["lm_head"]["kernel"]
+        return State(optax.apply_updates(state.params, updates), inner), updates["lm_head"][
+            "kernel"
+        ]
 
     def step(self, state: State, batch: Array) -> tuple[State, Array, Array]:
         """The new state, the batch's loss, and the head's step. It consumes `state`."""

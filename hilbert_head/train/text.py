@@ -89,7 +89,9 @@ def _encode(files: list[Path], tokenizer: Tokenizer, path: Path) -> None:
     dtype = "<u2" if vocabulary(tokenizer) <= 2**16 else "<u4"
     with path.open("wb") as out:
         for document in (text for file in files for text in documents(file)):
-            for piece in tokenizer.encode_batch_fast(list(_pieces(document)), add_special_tokens=False):
+            for piece in tokenizer.encode_batch_fast(
+                list(_pieces(document)), add_special_tokens=False
+            ):
                 out.write(np.array(piece.ids, dtype).tobytes())
             out.write(np.array(end, dtype).tobytes())
 
@@ -112,7 +114,9 @@ def tokenize(
 ) -> Tokenized:
     """Encodes both groups, or finds them in the cache, which is keyed by their text."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hilbert-head"
-    folder = cache / _digest((train, validation), tokenizer.to_str() if tokenizer else str(vocab_size))
+    folder = cache / _digest(
+        (train, validation), tokenizer.to_str() if tokenizer else str(vocab_size)
+    )
     if not folder.is_dir():
         print(f"Tokenising {len(train) + len(validation)} files into {folder}", file=sys.stderr)
         cache.mkdir(parents=True, exist_ok=True)

@@ -62,7 +62,9 @@ def test_bad_flags(refusal, flags, message):
     assert message in refusal("train", *flags.split())
 
 
-@pytest.mark.parametrize(("name", "count"), [("190m", 185_680_896), ("380m", 379_184_640), ("640m", 639_797_248)])
+@pytest.mark.parametrize(
+    ("name", "count"), [("190m", 185_680_896), ("380m", 379_184_640), ("640m", 639_797_248)]
+)
 def test_the_papers_parameter_counts(name, count):
     paper = config.load(f"paper-{name}")
     program = step.Program(paper, paper.vocab_size, mesh.build(config.Config(), jax.devices()[:1]))

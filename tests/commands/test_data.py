@@ -13,7 +13,9 @@ IDS = np.arange(2000) * 7 % 300
 
 
 def load(*paths, **options):
-    return data.load(Config(data=tuple(map(str, paths)), **{"vocab_size": 300, "context": 8} | options))
+    return data.load(
+        Config(data=tuple(map(str, paths)), **{"vocab_size": 300, "context": 8} | options)
+    )
 
 
 def tokens(corpus):
@@ -71,7 +73,9 @@ def test_validation_is_held_out_by_file():
     for i in range(40):
         write(f"corpus/{i:02}.txt", f"file {i:02} ".encode() * 20)
     corpus = load("corpus")
-    train, held = (set(corpus.tokenizer.decode(w.parts[0].tokens.tolist()).split()) for w in corpus[:2])
+    train, held = (
+        set(corpus.tokenizer.decode(w.parts[0].tokens.tolist()).split()) for w in corpus[:2]
+    )
     assert held == {"file", "19", "39"}
     assert train & held == {"file"}
 

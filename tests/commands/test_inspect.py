@@ -7,10 +7,10 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import reference as ref
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models
 
-import reference as ref
 from hilbert_head import cli
 
 HEAD = ref.gaussian(1100, 24) + 1
@@ -38,14 +38,20 @@ def test_a_safetensors_file(inspect):
     assert report["diameter"] == pytest.approx(ref.diameter(HEAD), rel=1e-5)
     assert report["closest"]["distance"] == pytest.approx(ref.closest(HEAD), rel=1e-3)
     assert {token["id"] for token in report["near_duplicates"]["tokens"]} == {7, 1050}
-    assert report["common_row_share"] == pytest.approx(1 - (ref.centre(HEAD) ** 2).sum() / (HEAD**2).sum(), rel=1e-5)
+    assert report["common_row_share"] == pytest.approx(
+        1 - (ref.centre(HEAD) ** 2).sum() / (HEAD**2).sum(), rel=1e-5
+    )
     assert Path("head.png").read_bytes().startswith(b"\x89PNG")
     assert r"between 7 '\x1b[31m\n' and 1050 't1050'" in inspect(".")
 
 
 def test_sharded_bfloat16(inspect, refusal):
     head = HEAD.astype(jnp.bfloat16)
-    shards = {"1.safetensors": TABLE, "2.safetensors": BODY, "3.safetensors": {"lm_head.weight": head}}
+    shards = {
+        "1.safetensors": TABLE,
+        "2.safetensors": BODY,
+        "3.safetensors": {"lm_head.weight": head},
+    }
     for name, tensors in shards.items():
         save_file(tensors, name)
     places = {tensor: name for name, tensors in shards.items() for tensor in tensors}
@@ -71,7 +77,9 @@ def test_two_checkpoints(inspect):
     report = inspect("a.npy", "b.npy", "--vocab-axis", "1", "--json")
     assert report["diameter"] == pytest.approx(2, rel=1e-4)
     assert report["moved_most"][0]["id"] == 33
-    assert "Diameter         0\n" in inspect("a.npy", "a.npy", "--vocab-axis", "1", "--plot", "a.png")
+    assert "Diameter         0\n" in inspect(
+        "a.npy", "a.npy", "--vocab-axis", "1", "--plot", "a.png"
+    )
 
 
 def test_refusals(refusal):
@@ -80,7 +88,14 @@ def test_refusals(refusal):
     Path("cut.safetensors").write_bytes(Path("headless.safetensors").read_bytes()[:-9])
     Path("pickled").mkdir()
     Path("pickled/pytorch_model.bin").write_bytes(pickle.dumps(HEAD))
-    arrays = {"wide": HEAD.T, "vector": HEAD[0], "nan": HEAD * np.nan, "object": HEAD.astype(object), "ok": HEAD, "short": HEAD[:99]}
+    arrays = {
+        "wide": HEAD.T,
+        "vector": HEAD[0],
+        "nan": HEAD * np.nan,
+        "object": HEAD.astype(object),
+        "ok": HEAD,
+        "short": HEAD[:99],
+    }
     for name, array in arrays.items():
         np.save(name, array)
     for args, message in {

@@ -43,7 +43,16 @@ def start(home, out, *flags, devices=1):
         "JAX_COMPILATION_CACHE_DIR": str(home / "compiled"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
-    command = ["-m", "hilbert_head.cli", "train", "--config", home / "run.json", "--out", out, *flags]
+    command = [
+        "-m",
+        "hilbert_head.cli",
+        "train",
+        "--config",
+        home / "run.json",
+        "--out",
+        out,
+        *flags,
+    ]
     return subprocess.Popen([sys.executable, *map(str, command)], env=environment)
 
 
@@ -56,7 +65,9 @@ def finish(*processes):
 
 
 def losses(path):
-    return [(r["step"], r["train_loss"], r["val_loss"]) for r in run_folder.read_records(Path(path))]
+    return [
+        (r["step"], r["train_loss"], r["val_loss"]) for r in run_folder.read_records(Path(path))
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -76,14 +87,20 @@ def test_killed_runs_resume_bit_for_bit(home, unbroken):
     # Before the first step, in the middle of a save, and between saves.
     for sign in ("config.json", "checkpoints/10.*", "checkpoints/20"):
         process, deadline = start(home, "run", *flags), time.monotonic() + 300
-        while not any(Path("run").glob(sign)) and process.poll() is None and time.monotonic() < deadline:
+        while (
+            not any(Path("run").glob(sign))
+            and process.poll() is None
+            and time.monotonic() < deadline
+        ):
             time.sleep(0.001)
         process.kill()
         assert process.wait() == -9
     finish(start(home, "run", *flags))
     assert Path("run/metrics.jsonl").read_text() == (unbroken / "metrics.jsonl").read_text()
     for tensor in ("lm_head/kernel", "embed/embedding"):
-        np.testing.assert_array_equal(*(run_folder.read_matrix(p, 30, tensor)[1] for p in (Path("run"), unbroken)))
+        np.testing.assert_array_equal(
+            *(run_folder.read_matrix(p, 30, tensor)[1] for p in (Path("run"), unbroken))
+        )
 
 
 def test_two_processes_match_one(home, plain):
@@ -111,7 +128,9 @@ def test_a_diverged_run_keeps_its_checkpoint_and_resumes_on_another_mesh(home, p
         return optax.chain(optimizer.head_optimizer(settings), fault)
 
     settings = replace(plain.program.config, out="broken")
-    with pytest.raises(loop.DivergedError, match=r"nan at step 15\. The checkpoint of step 10 is kept"):
+    with pytest.raises(
+        loop.DivergedError, match=r"nan at step 15\. The checkpoint of step 10 is kept"
+    ):
         loop.train(settings, head=breaks)
     assert np.isfinite(run_folder.read_matrix(Path("broken"), None, None)[1]).all()
 
@@ -142,15 +161,25 @@ def test_the_chunked_gradient_is_the_models(plain, dtype, tolerance):
         logits = nnx.merge(graph, params)(tokens[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
-    settings = replace(plain.program.config, accumulate=2, dtype=dtype, model=config.Model(1, 16, 8, True))
-    found = step.Program(settings, 288, plain.program.mesh).gradient(params, tokens.reshape(2, 4, 17))
-    chex.assert_trees_all_close(found, jax.jit(jax.value_and_grad(loss))(params), atol=tolerance, rtol=10 * tolerance)
+    settings = replace(
+        plain.program.config, accumulate=2, dtype=dtype, model=config.Model(1, 16, 8, True)
+    )
+    found = step.Program(settings, 288, plain.program.mesh).gradient(
+        params, tokens.reshape(2, 4, 17)
+    )
+    chex.assert_trees_all_close(
+        found, jax.jit(jax.value_and_grad(loss))(params), atol=tolerance, rtol=10 * tolerance
+    )
 
 
 def test_the_loss_never_holds_all_logits():
-    settings = config.Config(batch_size=64, context=64, model=config.Model(1, 16, 8), mesh=config.Mesh(1))
+    settings = config.Config(
+        batch_size=64, context=64, model=config.Model(1, 16, 8), mesh=config.Mesh(1)
+    )
     program = step.Program(settings, 50_000, mesh.build(settings))
-    compiled = program.gradient.lower(program.abstract_state.params, program.abstract_batch).compile()
+    compiled = program.gradient.lower(
+        program.abstract_state.params, program.abstract_batch
+    ).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 64 * 64 * 50_000 * 4 / 3
 
 

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import reference as ref
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import hilbert_head as hh
-import reference as ref
 
 AXIS = {"vocab_axis": 0}
 
@@ -43,10 +43,15 @@ def test_rownorm_keeps_its_share_of_the_best_decrease(real):
 def test_hilbert_is_the_chain_of_its_pieces():
     pieces = hh.scale_by_newton_schulz, hh.scale_by_row_rms, hh.separate_rows, hh.normalize_diameter
     chain = optax.chain(
-        optax.ema(0.95), *(piece(**AXIS) for piece in pieces), hh.center_rows(**AXIS), optax.scale(-0.1)
+        optax.ema(0.95),
+        *(piece(**AXIS) for piece in pieces),
+        hh.center_rows(**AXIS),
+        optax.scale(-0.1),
     )
     grads = _sequence(ref.momentum())
-    for ours, theirs in zip(*(ref.steps(tx, grads) for tx in (hh.hilbert(0.1, **AXIS), chain)), strict=True):
+    for ours, theirs in zip(
+        *(ref.steps(tx, grads) for tx in (hh.hilbert(0.1, **AXIS), chain)), strict=True
+    ):
         assert ref.error(ours, theirs) < 0.01
 
 
@@ -71,7 +76,9 @@ def test_hilbert_uses_most_of_its_allowance(real):
 @functools.partial(jax.jit, static_argnames="center")
 def _two_steps(first, second, rate, center=True):
     tx = hh.hilbert(rate, center=center, **AXIS)
-    return jax.lax.scan(lambda s, g: tx.update(g, s)[::-1], tx.init(first), jnp.stack([first, second]))[1]
+    return jax.lax.scan(
+        lambda s, g: tx.update(g, s)[::-1], tx.init(first), jnp.stack([first, second])
+    )[1]
 
 
 @pytest.mark.parametrize(
@@ -120,7 +127,9 @@ def test_the_scale_of_the_gradient_does_not_matter(scale):
     grad = ref.small() / np.abs(ref.small()).max()
     grad = np.where(np.abs(grad) < 1e-6, 0, grad)
     scaled = (ref.wide(grad) * scale).astype(np.float32)
-    assert ref.error(_two_steps(scaled, scaled[::-1], 0.1), _two_steps(grad, grad[::-1], 0.1)) < 2e-3
+    assert (
+        ref.error(_two_steps(scaled, scaled[::-1], 0.1), _two_steps(grad, grad[::-1], 0.1)) < 2e-3
+    )
 
 
 @pytest.mark.parametrize("optimizer", [hh.hilbert, hh.rownorm])
@@ -167,10 +176,21 @@ def test_state_is_half_of_adamws(mu_dtype, most):
     assert size(hh.hilbert(0.1, mu_dtype=mu_dtype)) <= most * size(optax.adamw(0.1))
 
 
-@pytest.mark.parametrize("first", [hh.scale_by_newton_schulz, optax.contrib.scale_by_muon])
+def optax_muon():
+    # Without dimension numbers, Optax's own update raises on any tree.
+    numbers = optax.contrib.MuonDimensionNumbers()
+    return optax.contrib.scale_by_muon(
+        weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: numbers, tree)
+    )
+
+
+@pytest.mark.parametrize("first", [hh.scale_by_newton_schulz, optax_muon])
 def test_the_chain_by_hand_touches_only_the_head(first):
     head = optax.chain(
-        first(), hh.center_rows(), hh.separate_rows(), hh.normalize_diameter(),
+        first(),
+        hh.center_rows(),
+        hh.separate_rows(),
+        hh.normalize_diameter(),
         optax.scale_by_learning_rate(0.1),
     )
     grads = {

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import reference as ref
 
 import hilbert_head as hh
-import reference as ref
 from hilbert_head.geometry import newton_schulz, rows
 from hilbert_head.geometry.share import Share
 

@@ -32,7 +32,9 @@ def tree(shapes, box=lambda x: x):
 
 
 @pytest.mark.parametrize(
-    "box", [lambda x: x, nnx.Param, lambda x: nn.Partitioned(x, (None,) * x.ndim)], ids=["bare", "nnx", "linen"]
+    "box",
+    [lambda x: x, nnx.Param, lambda x: nn.Partitioned(x, (None,) * x.ndim)],
+    ids=["bare", "nnx", "linen"],
 )
 @pytest.mark.parametrize(
     ("path", "shape", "axis"),
@@ -68,7 +70,10 @@ def test_a_character_model_has_fewer_tokens_than_features():
 
 
 def test_haiku_keys_hold_slashes():
-    params = {"lm/~/embed": tree({"embeddings": (V, D)}), "lm/~/linear": tree({"w": (D, V), "b": (V,)})}
+    params = {
+        "lm/~/embed": tree({"embeddings": (V, D)}),
+        "lm/~/linear": tree({"w": (D, V), "b": (V,)}),
+    }
     assert hh.head_labels(params)["lm/~/linear"] == {"w": "head", "b": "body"}
 
 
@@ -94,7 +99,10 @@ def test_a_tied_model_is_refused_with_the_way_to_opt_in(shapes):
 @pytest.mark.parametrize(
     ("shapes", "message"),
     [
-        (TABLE | {"a/lm_head/kernel": (D, V), "b/lm_head/kernel": (D, V)}, r"Several.*'b/lm_head/kernel' \(64, 1000\).*head='a/"),
+        (
+            TABLE | {"a/lm_head/kernel": (D, V), "b/lm_head/kernel": (D, V)},
+            r"Several.*'b/lm_head/kernel' \(64, 1000\).*head='a/",
+        ),
         (TABLE | {"Dense_0/kernel": (D, V), "Dense_1/kernel": (V, D)}, "head='Dense_0/kernel'"),
         (TABLE | {"mystery/kernel": (D, V)}, r"surely.*head='mystery/kernel'"),
         (TABLE | {"logits/kernel": (D, 2)}, "surely"),
@@ -115,8 +123,15 @@ def test_naming_the_head():
         assert hh.find_head(params, head=name).path == "m/b/kernel"
     labels = functools.partial(hh.head_labels, head=["a", "b"])(params)
     assert labels["m"] == {"a": {"kernel": "head"}, "b": {"kernel": "head", "bias": "body"}}
-    assert [found.path for found in hh.find_head(params, head=["a", "b"])] == ["m/a/kernel", "m/b/kernel"]
-    for name, message in [("c", "matches none"), ("kernel", "must match one"), ("b/bias", "rank 2")]:
+    assert [found.path for found in hh.find_head(params, head=["a", "b"])] == [
+        "m/a/kernel",
+        "m/b/kernel",
+    ]
+    for name, message in [
+        ("c", "matches none"),
+        ("kernel", "must match one"),
+        ("b/bias", "rank 2"),
+    ]:
         with pytest.raises(ValueError, match=message):
             hh.head_labels(params, head=name)
     with pytest.raises(TypeError, match="must be a path"):

@@ -3,9 +3,9 @@ import functools
 import jax
 import numpy as np
 import pytest
+import reference as ref
 
 import hilbert_head as hh
-import reference as ref
 from hilbert_head.geometry import spherical_code
 
 
@@ -41,7 +41,9 @@ def test_stays_in_its_region_and_zero_is_the_identity(exact):
     assert not separate(0 * x, exact=exact).any()
 
 
-@pytest.mark.parametrize(("shape", "least"), [((12, 2), 0.02), ((600, 4), 1e-3), ((1024, 128), 0.1)])
+@pytest.mark.parametrize(
+    ("shape", "least"), [((12, 2), 0.02), ((600, 4), 1e-3), ((1024, 128), 0.1)]
+)
 def test_exact_duplicates_separate(shape, least):
     x = ref.unit(ref.gaussian(*shape)).astype(np.float32)
     x[-1] = x[0]
@@ -86,9 +88,14 @@ def test_is_deterministic_for_a_seed_and_does_not_drift():
     assert ref.lengths(shifts.mean(axis=0)).max() < 0.3 * 2 / 100**0.5
 
 
-@pytest.mark.parametrize(("height", "width", "cosine"), [(3844, 64, 31**-0.5), (4096, 64, 2 * 31**-0.5), (2000, 129, 61**-0.5)])
+@pytest.mark.parametrize(
+    ("height", "width", "cosine"),
+    [(3844, 64, 31**-0.5), (4096, 64, 2 * 31**-0.5), (2000, 129, 61**-0.5)],
+)
 def test_the_code_meets_weils_bound(height, width, cosine):
-    code = ref.wide(spherical_code.make(jax.random.key(0), height, width, "float32")(np.arange(height)))
+    code = ref.wide(
+        spherical_code.make(jax.random.key(0), height, width, "float32")(np.arange(height))
+    )
     np.testing.assert_allclose(ref.lengths(code), 1, atol=1e-5)
     assert (code @ code.T - np.eye(height)).max() <= cosine + 1e-5
 

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import reference as ref
+from catalogue import FACTORIES, make
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hilbert_head as hh
-import reference as ref
-from catalogue import FACTORIES, make
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 KINDS = {"auto": (AUTO, AUTO), "explicit": (EXPLICIT, EXPLICIT), "mixed": (EXPLICIT, AUTO)}
@@ -31,7 +31,10 @@ def compiled(tx, x):
     assert step["kernel"].sharding.is_equivalent_to(x.sharding, 2)
     for old, new in zip(jax.tree.leaves(state), jax.tree.leaves(after), strict=True):
         if old.ndim:
-            spec = [a if n > 1 else None for a, n in zip([*x.sharding.spec, None, None], old.shape, strict=False)]
+            spec = [
+                a if n > 1 else None
+                for a, n in zip([*x.sharding.spec, None, None], old.shape, strict=False)
+            ]
             wanted = NamedSharding(x.sharding.mesh, P(*spec))
             assert old.sharding.is_equivalent_to(wanted, 2)
             assert new.sharding.is_equivalent_to(wanted, 2)
@@ -39,7 +42,9 @@ def compiled(tx, x):
 
 
 def largest_array(text):
-    return max(math.prod(map(int, dims.split(","))) for dims in re.findall(r"f32\[([\d,]+)\]", text))
+    return max(
+        math.prod(map(int, dims.split(","))) for dims in re.findall(r"f32\[([\d,]+)\]", text)
+    )
 
 
 @every_kind
@@ -60,7 +65,16 @@ def test_separation_is_as_good_and_the_bound_holds(kind):
     assert 0.07 < ref.diameter(found) <= 0.1
     assert ref.ratio(found) > 0.95 * ref.ratio(ref.once(hh.hilbert(0.1, vocab_axis=0), x))
     assert largest_array(update.as_text()) <= x.size / 4
-    assert update.memory_analysis().temp_size_in_bytes < 1.5 * x.nbytes
+
+
+@pytest.mark.parametrize(
+    ("kind", "spec"), [("auto", P("a", "b")), ("auto", P(("a", "b"))), ("explicit", P(("a", "b")))]
+)
+def test_a_device_needs_less_memory_than_the_whole_head(kind, spec):
+    grad = {"kernel": place(np.zeros((256, 50257 + (len(spec) == 2)), np.float32), kind, spec)}
+    tx = hh.hilbert(0.1)
+    update = jax.jit(tx.update).lower(grad, tx.init(grad)).compile()
+    assert update.memory_analysis().temp_size_in_bytes < grad["kernel"].nbytes
 
 
 @pytest.mark.parametrize("name", [name for name in FACTORIES if name != "hilbert"])
@@ -78,7 +92,10 @@ def test_every_piece(name, kind):
 def test_twins_on_different_devices_separate():
     x = ref.unit(ref.gaussian(1024, 16)).astype(np.float32)
     x[-1] = x[0]
-    assert ref.ratio(compiled(hh.separate_rows(), place(x.T, "explicit", P(None, ("a", "b"))))[0]) > 0.02
+    assert (
+        ref.ratio(compiled(hh.separate_rows(), place(x.T, "explicit", P(None, ("a", "b"))))[0])
+        > 0.02
+    )
 
 
 @every_kind
@@ -92,7 +109,9 @@ def test_measurements(kind, spec):
 
     inputs = place(x.T, kind, SPECS[spec]), place(hidden, kind, P("a"))
     sharded = jax.jit(measure).lower(*inputs).compile()
-    np.testing.assert_allclose(*(jax.tree.leaves(out) for out in (sharded(*inputs), measure(x.T, hidden))), rtol=1e-3)
+    np.testing.assert_allclose(
+        *(jax.tree.leaves(out) for out in (sharded(*inputs), measure(x.T, hidden))), rtol=1e-3
+    )
     assert "collective-permute" in sharded.as_text()
     assert largest_array(sharded.as_text().replace("f32[512,512]", "")) < 0.6 * x.size
 

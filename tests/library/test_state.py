@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import optax
 import orbax.checkpoint as ocp
 import pytest
+import reference as ref
 from flax import serialization
 
 import hilbert_head as hh
-import reference as ref
 
 GRAD = {"lm_head": {"kernel": jnp.asarray(ref.small(40, 8).T)}, "bias": jnp.ones(3)}
 STATEFUL = {

@@ -1,0 +1,44 @@
+"""What the benchmarks share: timing, the peer, and printing results."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+import optax
+
+FIGURES = Path(__file__).parents[1] / "docs" / "figures"
+
+
+def interleaved(calls: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+    """Median seconds of each compiled call. Taking turns spreads any drift over all of them."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            start = time.perf_counter()
+            jax.block_until_ready(call())
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(found) for name, found in times.items()}
+
+
+def table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
+    """Prints Markdown, a row as soon as it is ready."""
+    names = list(header)
+    print(f"\n| {' | '.join(names)} |\n|{'---|' * len(names)}", flush=True)
+    for row in rows:
+        cells = (f"{x:.3g}" if isinstance(x, float | jax.Array) else str(x) for x in row)
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def optax_muon() -> optax.GradientTransformation:
+    """`scale_by_muon`, which raises on any tree unless it is given dimension numbers."""
+    numbers = optax.contrib.MuonDimensionNumbers()
+    return optax.contrib.scale_by_muon(
+        weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: numbers, tree)
+    )
+
+
+def machine() -> str:
+    return f"JAX {jax.__version__} on {jax.devices()[0].device_kind}"

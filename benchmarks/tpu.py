@@ -1,0 +1,79 @@
+"""Compiles for a 256-chip v5e pod with the real TPU compiler. Nothing is run.
+
+It needs `jax[tpu]`, best in a venv of its own, and no TPU. Away from Google Cloud, set
+TPU_SKIP_MDS_QUERY=1 TPU_WORKER_HOSTNAMES=localhost TPU_ACCELERATOR_TYPE=v5litepod-256
+JAX_PLATFORMS=cpu, so that libtpu does not look for a metadata server.
+"""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from msgspec.structs import replace
+
+import hilbert_head as hh
+from benchmarks import hlo
+from benchmarks.harness import optax_muon, table
+from hilbert_head.train import config, mesh, step
+
+COLUMNS = [
+    "Temporaries, MiB",
+    "Arguments, MiB",
+    "Matmul GFLOP",
+    "× bfloat16 passes",
+    "Received, MiB",
+]
+
+
+def _figures(lowered: Any) -> list[object]:
+    compiled = lowered.compile()
+    memory, cost = compiled.memory_analysis(), hlo.compiled_cost(compiled.as_text(), 256)
+    sizes = memory.temp_size_in_bytes, memory.argument_size_in_bytes
+    return [
+        *(round(n / 2**20) for n in sizes),
+        round(cost["flops"] / 1e9),
+        round(cost["passes"] / 1e9),
+        round(cost["bytes"] / 2**20),
+    ]
+
+
+def _head_alone(devices: list[Any]) -> Iterator[list[object]]:
+    for name, tx, kind in (
+        ("optax.contrib.scale_by_muon", optax_muon(), AxisType.Auto),
+        ("hilbert, Auto axes", hh.hilbert(0.01), AxisType.Auto),
+        ("hilbert, Explicit axes", hh.hilbert(0.01), AxisType.Explicit),
+    ):
+        pod = jax.make_mesh((64, 4), ("fsdp", "tensor"), (kind, kind), devices=devices)
+
+        def place(x: Any, pod: Any = pod) -> jax.ShapeDtypeStruct:
+            spec = P("fsdp" if x.shape[0] > 1 else None, "tensor") if x.ndim == 2 else P()
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(pod, spec))
+
+        grad = {"kernel": jax.ShapeDtypeStruct((4096, 262144), "float32")}
+        inputs = jax.tree.map(place, (grad, jax.eval_shape(tx.init, grad)))
+        shardings = jax.tree.map(lambda x: x.sharding, inputs)
+        yield [name, *_figures(jax.jit(tx.update, out_shardings=shardings).lower(*inputs))]
+
+
+def _training_step(devices: list[Any]) -> Iterator[list[object]]:
+    for head in ("muon", "hilbert"):
+        paper = replace(config.load("paper-640m"), head=head, mesh=config.Mesh(16, 16))
+        program = step.Program(paper, paper.vocab_size, mesh.build(paper, devices))
+        whole = jax.jit(program.step, donate_argnums=0)
+        yield [
+            f"{head} head",
+            *_figures(whole.lower(program.abstract_state, program.abstract_batch)),
+        ]
+
+
+if __name__ == "__main__":
+    chips = topologies.get_topology_desc("v5e:16x16", "tpu").devices
+    print(f"JAX {jax.__version__}, compiled for v5e:16x16 and not run. Figures are for each chip.")
+    if "step" not in sys.argv:
+        table(["Head update, 262144 × 4096, 64 × 4", *COLUMNS], _head_alone(chips))
+    if "head" not in sys.argv:
+        table(["640M training step, 16 data × 16 FSDP", *COLUMNS], _training_step(chips))
