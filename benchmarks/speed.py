@@ -101,9 +101,7 @@ def main() -> None:
         print(f"hilbert's state with {dtype} momentum is {share:.4f} of AdamW's.")
     # The 380M model has this head. Six FLOPs a token for each parameter outside the embedding.
     step_flops = 6 * (379_184_640 - x.size) * 256 * 2048
-    print(
-        f"hilbert is {steppers['hilbert'].flops / step_flops:.4%} of the 380M model's training step."
-    )
+    print(f"hilbert is {steppers['hilbert'].flops / step_flops:.4%} of the 380M model's step.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Measurements of one matrix. All work under `jit` and `vmap`, on any sharding, and never hold V²."""
+"""Measurements of one matrix. All work under `jit` and `vmap`, on any sharding. None holds V²."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -38,7 +38,7 @@ def closest_pair(
 ) -> Pair:
     """The two rows that lie closest together, as `(distance, i, j)` with `i < j`.
 
-    The distance is within 0.1% of the truth, infinite for a single row, and NaN unless `x` is finite.
+    The distance is within 0.1% of the truth, infinite for one row, and NaN unless `x` is finite.
 
     >>> distance, i, j = hh.closest_pair(jnp.array([[0.0], [1.0], [5.0]]), vocab_axis=0)
     >>> float(distance), int(i), int(j)
@@ -94,7 +94,7 @@ def hilbert_rms(
     vocab_size: int | None = None,
     replicated: bool = False,
 ) -> Array:
-    """The RMS, over `hidden` states of shape (..., d), of the Hilbert distance that `update` causes.
+    """The RMS, over `hidden` states of shape (..., d), of the Hilbert distance `update` causes.
 
     >>> update, hidden = jnp.array([[1.0, 0.0], [-1.0, 0.0]]), jnp.array([[3.0, 9.0]])
     >>> float(hh.hilbert_rms(update, hidden, vocab_axis=0))

@@ -93,7 +93,7 @@ def read_geometry(state: Any) -> dict[str, Array]:
     monitors = [node for node in nodes if isinstance(node, MonitorState)]
     if len(monitors) != 1:
         raise ValueError(
-            f"The state holds {len(monitors)} monitors. Chain hilbert_head.monitor_geometry() after "
-            "the head's optimizer, and pass a part of the state that holds just one."
+            f"The state holds {len(monitors)} monitors. Chain hilbert_head.monitor_geometry() "
+            "after the head's optimizer, and pass a part of the state that holds just one."
         )
     return dict(zip(MonitorState._fields, jax.tree.leaves(monitors[0]), strict=True))

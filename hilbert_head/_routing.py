@@ -56,8 +56,8 @@ def _how_to_name(leaf: Leaf) -> str:
 def _tied(table: Leaf, matrices: list[Leaf]) -> TiedError:
     error = TiedError(
         f"Found no head apart from the token table {table}, so the model seems to be tied. A tied "
-        "table also embeds the inputs, where a shift shared by all rows matters, and centring would "
-        f"discard it. To opt in, label with {_how_to_name(table)} and use hilbert(..., "
+        "table also embeds the inputs, where a shift shared by all rows matters, and centring "
+        f"would discard it. To opt in, label with {_how_to_name(table)} and use hilbert(..., "
         "center=False). If the model is untied, pass its head as head=. The largest matrices: "
         f"{_listing(matrices)}."
     )

@@ -1,4 +1,4 @@
-"""Optimizer state. Its classes, fields, shapes and dtypes are a stored format: see docs/state.md."""
+"""Optimizer state. Its classes, fields, shapes and dtypes are a stored format (docs/state.md)."""
 
 from typing import Any, NamedTuple, NoReturn
 
@@ -71,9 +71,9 @@ def check(state: Any, kind: type, heads: list[Head]) -> None:
     if not isinstance(state, kind):
         _refuse(f"Expected a {kind.__name__}, but got a {type(state).__name__}.")
     fields = state._asdict()  # type: ignore[attr-defined]
-    wanted = {
+    wanted: dict[str, list[Any]] = {
         "momentum": [head.leaf.shape for head in heads],
-        "row_rms": [head.row_shape for head in heads] or [()],
+        "row_rms": [head.row_shape for head in heads] if heads else [()],
     }
     for field, value in fields.items():
         shapes = [getattr(x, "shape", None) for x in jax.tree.leaves(value)]

@@ -1,7 +1,7 @@
 """The Optax pieces. Each keeps the gradient's sign and dtype, and treats every leaf as a head."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from hilbert_head._leaf import Head, Kernel, Layout, like
 from hilbert_head.geometry import diameter, newton_schulz, rows, separation
 from hilbert_head.geometry.share import Share
 
-Transformation = optax.GradientTransformationExtraArgs
+Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 
 NS_STEPS, RMS_BETA, RMS_CLIP, MAX_SHIFT = 5, 0.99, 1.5, 0.3
 

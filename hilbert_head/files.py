@@ -46,7 +46,8 @@ def read_text(path: Path) -> str:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {path}: {reason}. Check the path and the file.") from error
     encoding = _encoding(raw)
-    if "\0" in raw[:8192].decode(encoding, "replace").rstrip("\0") or (not raw.strip(b"\0") and raw):
+    start = raw[:8192].decode(encoding, "replace")
+    if "\0" in start.rstrip("\0") or (raw and not raw.strip(b"\0")):
         raise BinaryFileError(f"{path} is not text. Token shards must end in .bin or .npy.")
     try:
         text = raw.decode(encoding)

@@ -10,7 +10,13 @@ from benchmarks.study.runs import Line
 HEADS = ("adamw", "hilbert", "rownorm", "muon")
 TUNING_SEED, REPORT_SEEDS = 0, (1, 2, 3)
 BUDGET = 6  # Tuning runs for each head in each setting.
-FIRST_RATES = {"adamw": 0.01, "hilbert": 0.2, "rownorm": 0.04, "muon": 0.02}
+# Where a search starts at width 64. It falls as 1 / width.
+FIRST_RATES = {"adamw": 0.04, "hilbert": 0.2, "rownorm": 0.04, "muon": 0.02}
+SHIFTS = (0.0, 0.1, 0.3, 0.6)
+STAGES = ("momentum", "newton_schulz", "row_rms", "diameter", "centring")
+FACTORS = (0.1, 0.32, 1, 3.2, 10)
+WIDTHS = {32: "code-narrow", 64: "code", 128: "code-wide"}
+RIVALS = HEADS[:2]
 # Tried in turn at the best rate. `hilbert` must win with its defaults, so it has rates only.
 OTHER_OPTIONS: dict[str, list[Line]] = {
     "adamw": [{"adamw.beta2": 0.95}, {"adamw.weight_decay": 0.0}],
@@ -64,7 +70,7 @@ class Study:
         """Muon's rate and then the embedding's, under an AdamW head."""
         options: Line = {
             "head": "adamw",
-            "adamw.learning_rate": FIRST_RATES["adamw"],
+            "adamw.learning_rate": 0.01,
             "embedding.learning_rate": 0.02,
         }
         options = self.tune_rate("body", setting, options, "body.learning_rate", 0.02)
@@ -72,14 +78,21 @@ class Study:
         return {key: options[key] for key in ("body.learning_rate", "embedding.learning_rate")}
 
     def tuned(self, setting: str, head: str) -> Line:
-        others = OTHER_OPTIONS[head]
-        start, key = self.body(setting) | {"head": head}, f"{head}.learning_rate"
-        best = self.tune_rate("main", setting, start, key, FIRST_RATES[head], BUDGET - len(others))
+        start = self.body(setting) | {"head": head}
+        return self._tune_head("main", setting, start, OTHER_OPTIONS[head], BUDGET)
+
+    def _tune_head(
+        self, experiment: str, setting: str, start: Line, others: list[Line], budget: int
+    ) -> Line:
+        first = FIRST_RATES[start["head"]] * 64 / runs.SETTINGS[setting]["model.width"]
+        if setting == "code-long":  # Longer runs want lower rates.
+            first /= 2
+        key = f"{start['head']}.learning_rate"
+        best = self.tune_rate(experiment, setting, start, key, first, budget - len(others))
         for other in others:
-            best = min(
-                (best, best | other),
-                key=lambda trial: self.run("main", setting, "tune", TUNING_SEED, trial)["val_loss"],
-            )
+            trials = (best, best | other)
+            losses = [self.run(experiment, setting, "tune", TUNING_SEED, t) for t in trials]
+            best = trials[losses[1]["val_loss"] < losses[0]["val_loss"]]
         return best
 
     def report(self, experiment: str, setting: str, options: Line, variant: str = "") -> list[Line]:
@@ -87,3 +100,41 @@ class Study:
 
     def main(self, setting: str, head: str) -> list[Line]:
         return self.report("main", setting, self.tuned(setting, head))
+
+    def long(self, head: str) -> list[Line]:
+        """Three times the steps. The rate is tuned again, and so is AdamW's decay."""
+        start = self.tuned("code", head)
+        others = [{"adamw.weight_decay": 0.1 - start.get("adamw.weight_decay", 0.1)}]
+        best = self._tune_head("long", "code-long", start, others * (head == "adamw"), 4)
+        return self.report("long", "code-long", best)
+
+    def separation(self, max_shift: float, *, random: bool = False) -> list[Line]:
+        options = self.tuned("code", "hilbert") | {"hilbert.max_shift": max_shift}
+        return self.report("separation", "code", options, "random_shift" * random)
+
+    def without(self, stage: str) -> list[Line]:
+        options, key = self.tuned("code", "hilbert"), "hilbert.learning_rate"
+        if stage != "centring":  # Centring does not change the size of a step.
+            variant = f"no_{stage}"
+            options = self.tune_rate("stages", "code", options, key, options[key], variant=variant)
+        return self.report("stages", "code", options, f"no_{stage}")
+
+    def rates(self, head: str) -> list[Line]:
+        """A hundredfold range around the best rate, on the tuning seed."""
+        best, key = self.tuned("code", head), f"{head}.learning_rate"
+        trials = (best | {key: float(f"{best[key] * factor:.3g}")} for factor in FACTORS)
+        return [self.run("rates", "code", "tune", TUNING_SEED, trial) for trial in trials]
+
+    def corrupt(self, head: str) -> list[Line]:
+        return self.report("corrupt", "code", self.tuned("code", head), "corrupt")
+
+    def best_rate(self, width: int, head: str) -> float:
+        """The vertex of a parabola in log rate, through the best rate, its half and its double."""
+        setting, key = WIDTHS[width], f"{head}.learning_rate"
+        start = self.body("code") | {"head": head}
+        best = self._tune_head("width", setting, start, [], 3)
+        low, middle, high = (
+            self.run("width", setting, "tune", TUNING_SEED, best | {key: best[key] * f})["val_loss"]
+            for f in (0.5, 1, 2)
+        )
+        return best[key] * 2 ** ((low - high) / (2 * (low - 2 * middle + high)))

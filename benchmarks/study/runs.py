@@ -25,6 +25,11 @@ SETTINGS = {
     "prose": _SHARED
     | {"vocab_size": 8192, "model.width": 128, "model.head_width": 64, "steps": 300},
 }
+SETTINGS |= {
+    "code-long": SETTINGS["code"] | {"steps": 1200},
+    "code-narrow": SETTINGS["code"] | {"model.width": 32},
+    "code-wide": SETTINGS["code"] | {"model.width": 128},
+}
 CORRUPT_BATCHES = 3
 # Tokens ranked by their count in the training text, cut at these shares of the vocabulary.
 BANDS = {"frequent": 0, "middle": 1 / 32, "rare": 1 / 4}

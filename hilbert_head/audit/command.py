@@ -81,8 +81,8 @@ def _text(report: Report, top: int) -> str:
         "Difference" if "moved_most" in report else "Source": " minus ".join(
             report["sources"][::-1]
         ),
-        "Head": f"{report['tensor']}, {report['vocab_size']} tokens (axis {report['vocab_axis']}) × "
-        f"{report['width']}" + (", tied to the input embedding" if report["tied"] else ""),
+        "Head": f"{report['tensor']}, {report['vocab_size']} tokens (axis {report['vocab_axis']}) "
+        f"× {report['width']}" + (", tied to the input embedding" if report["tied"] else ""),
         "Diameter": f"{report['diameter']:.6g}",
     }
     for key in ("farthest", "closest"):

@@ -172,8 +172,8 @@ def load(source: str, tensor: str | None, vocab_axis: int | None) -> StoredHead:
         raise InputError(f"{matrix.name} has shape {shape}. Give a non-empty matrix of rank 2.")
     if axis is None:
         raise InputError(
-            f"Cannot tell which axis of {matrix.name} {shape} is the vocabulary. Pass --vocab-axis 0 "
-            f"for {shape[0]} tokens, or 1 for {shape[1]}."
+            f"Cannot tell which axis of {matrix.name} {shape} is the vocabulary. Pass "
+            f"--vocab-axis 0 for {shape[0]} tokens, or 1 for {shape[1]}."
         )
     rows = np.ascontiguousarray(matrix.values.T if axis else matrix.values, np.float32)
     if len(bad := np.flatnonzero(~np.isfinite(rows).all(axis=1))):

@@ -1,12 +1,12 @@
 """Gradient ascent on log(closest / farthest), with both extremes softened.
 
 With l = log d² for each pair, the objective is softmin(l) - softmax(l) at a given sharpness. Its
-gradient pushes near pairs apart and pulls far pairs together. Sums over pairs are accumulated a tile
-at a time, each row against its own running extreme, as in flash attention.
+gradient pushes near pairs apart and pulls far pairs together. Sums over pairs are accumulated a
+tile at a time, each row against its own running extreme, as in flash attention.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -108,9 +108,7 @@ def ascend(
     Returns the best cloud that it saw, the start included, and that cloud's log ratio.
     """
 
-    def step(
-        carry: tuple[Array, ...], knobs: tuple[Array, Array]
-    ) -> tuple[tuple[Array, ...], None]:
+    def step(carry: Any, knobs: tuple[Array, Array]) -> tuple[Any, None]:
         y, momentum, power, best, best_score = carry
         rate, sharpness = knobs
         score, g = gradient(_all_pairs_field(y, share, sharpness), share, sharpness)

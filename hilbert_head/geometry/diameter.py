@@ -10,7 +10,7 @@ from hilbert_head.geometry.share import Share
 
 def _gain(allowance: ArrayLike, diameter: Array, longest: Array, roundoff: float) -> Array:
     # Rounding each entry by a relative `roundoff` moves a row by at most that share of its length.
-    return allowance * rows.reciprocal(diameter + 2 * roundoff * longest)
+    return rows.reciprocal(diameter + 2 * roundoff * longest) * allowance
 
 
 def normalize(x: Array, share: Share, dtype: DTypeLike, *, exact: bool) -> Array:

@@ -30,9 +30,9 @@ def _within(shift: Array, reach: Array) -> Array:
 def _kick(z: Array, radii: Array, code: Array, radius: Array, reach: Array) -> Array:
     """The first shift of centred rows `z`: inwards, and along `code` with the reach that is left.
 
-    Duplicates end up sqrt(reach² - pull²) · √2 apart in a cloud of diameter 2 (radius - pull), which
-    is best at pull = reach² / radius. The radial part of `code` is dropped towards the rim, where it
-    would only add to the diameter.
+    Duplicates end up sqrt(reach² - pull²) · √2 apart in a cloud of diameter 2 (radius - pull),
+    which is best at pull = reach² / radius. The radial part of `code` is dropped towards the rim,
+    where it would only add to the diameter.
     """
     contraction = jnp.minimum(reach * rows.reciprocal(radius), 0.7) ** 2
     # In very few dimensions the tangent space has no room for a cluster.

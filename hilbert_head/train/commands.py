@@ -28,7 +28,7 @@ class Train:
 
 @dataclasses.dataclass(frozen=True)
 class Compare(Train):
-    """Trains with each head on the same seed and batches, then prints a table and draws a figure."""
+    """Trains each head on the same seed and batches, then prints a table and draws a figure."""
 
     heads: tuple[HeadName, ...] = get_args(HeadName)
 

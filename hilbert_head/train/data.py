@@ -140,8 +140,8 @@ def load(config: Config) -> Corpus:
     kinds = {_is_shard(path): path for path in files + held}
     if len(kinds) > 1:
         raise InputError(
-            f"The data mixes token shards ({kinds[True]}) and text ({kinds[False]}). Name the files "
-            "of one kind, as in --data folder/*.bin."
+            f"The data mixes token shards ({kinds[True]}) and text ({kinds[False]}). Name the "
+            "files of one kind, as in --data folder/*.bin."
         )
     tokenizer = hub.load_tokenizer(config.tokenizer) if config.tokenizer else None
     if _is_shard(files[0]):

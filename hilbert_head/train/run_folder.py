@@ -83,9 +83,8 @@ def read_matrix(path: Path, step: int | None, tensor: str | None) -> tuple[str, 
     )
     try:
         with ocp.PyTreeCheckpointer() as reader:
-            return f"{layer}/{leaf}", reader.restore(checkpoint.resolve() / "params", args=wanted)[
-                layer
-            ][leaf]
+            params = reader.restore(checkpoint.resolve() / "params", args=wanted)
+            return f"{layer}/{leaf}", params[layer][leaf]
     except Exception as error:  # Orbax and TensorStore raise many kinds.
         raise _unreadable(checkpoint, error) from error
 

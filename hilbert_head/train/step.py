@@ -35,7 +35,7 @@ def _softmax(kernel: Array, hidden: Array, targets: Array) -> tuple[Array, Array
 
 
 class Program:
-    """Batches are (micro-batch, sequence, context + 1) tokens, with sequences split over devices."""
+    """Batches are (micro-batch, sequence, context + 1) tokens. Devices split the sequences."""
 
     def __init__(
         self,
@@ -84,7 +84,7 @@ class Program:
         return nnx.merge(self._graph, params).hidden(tokens[:, :-1], self._by_sequence)
 
     def _chunks(self, x: Array) -> Array:
-        """(sequence, position, ...) cut by position, into chunks of `loss_tokens` on each device."""
+        """(sequence, position, ...) cut by position, into chunks of `loss_tokens` a device."""
         held = len(x) // (self.mesh.shape["data"] * self.mesh.shape["fsdp"])
         most = max(self.config.loss_tokens // held, 1)
         size = max(n for n in range(1, min(most, x.shape[1]) + 1) if x.shape[1] % n == 0)
@@ -102,7 +102,7 @@ class Program:
         kernel = params["lm_head"]["kernel"].astype(hidden.dtype)
         count = self.config.batch_size * self.config.context
 
-        def chunk(total: Array, item: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        def chunk(total: Array, item: tuple[Array, Array]) -> tuple[Array, Any]:
             losses, error = _softmax(kernel, *item)
             error = (error / count).astype(hidden.dtype)
             total += jnp.matmul(item[0].T, error, preferred_element_type=jnp.float32)
@@ -121,9 +121,8 @@ class Program:
 
     def _update(self, state: State, grads: Any) -> tuple[State, Array]:
         updates, inner = self._tx.update(grads, state.optimizer, state.params)
-        return State(optax.apply_updates(state.params, updates), inner), updates["lm_head"][
-            "kernel"
-        ]
+        params = optax.apply_updates(state.params, updates)
+        return State(params, inner), updates["lm_head"]["kernel"]
 
     def step(self, state: State, batch: Array) -> tuple[State, Array, Array]:
         """The new state, the batch's loss, and the head's step. It consumes `state`."""
