@@ -1,4 +1,4 @@
-"""The study's tables. Each part asks the protocol for its runs, which trains any that are missing."""
+"""The study's tables. Each part asks the protocol for its runs, and so trains missing ones."""
 
 import functools
 from collections.abc import Callable

@@ -39,6 +39,8 @@ def head(variant: str, config: Config) -> optax.GradientTransformation:
     }
     if variant == "random_shift":
         stages["separation"] = random_shift(options.max_shift, vocab_axis=1)
+    elif variant.startswith("row_rms"):  # As in "row_rms 0.999 2": its decay and its clip.
+        stages["row_rms"] = hh.scale_by_row_rms(*map(float, variant.split()[1:]))
     else:
         del stages[variant.removeprefix("no_")]
     rate = optimizer.schedule(options.learning_rate, config)

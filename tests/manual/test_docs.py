@@ -1,0 +1,157 @@
+"""The code in the README, the docs and the docstrings runs, and does what its page says."""
+
+import doctest
+import functools
+import inspect
+import re
+import shlex
+import types
+from pathlib import Path
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+import reference as ref
+from flax import traverse_util
+
+import hilbert_head as hh
+from hilbert_head.train import commands, config
+
+ROOT = Path(__file__).parents[2]
+PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
+HEAD = jnp.asarray(ref.small().T)
+BODY = {"embed/embedding": HEAD.T, "mlp/kernel": HEAD[:, :32], "norm/scale": HEAD[:, 0]}
+MODEL = BODY | {"lm_head/kernel": HEAD}
+
+
+def blocks(path, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", path.read_text(), re.M | re.S)
+
+
+@functools.cache
+def page(name):
+    names = {}
+    for block in blocks(ROOT / name, "python"):
+        exec(block, names)
+    return types.SimpleNamespace(**names)
+
+
+def nested(flat):
+    return traverse_util.unflatten_dict(flat, sep="/")
+
+
+def first_step(tx, flat):
+    tree = nested(flat)
+    step = jax.jit(tx.update)(tree, tx.init(tree), tree)[0]
+    return traverse_util.flatten_dict(nn.unbox(step), sep="/")
+
+
+@pytest.mark.parametrize("name", hh.__all__)
+def test_docstrings(name):
+    names = {"hh": hh, "jax": jax, "jnp": jnp, "optax": optax}
+    example = doctest.DocTestParser().get_doctest(getattr(hh, name).__doc__, names, name, None, 0)
+    result = doctest.DocTestRunner().run(example)
+    assert not result.failed
+    assert result.attempted or name == "read_geometry"  # monitor_geometry's example shows it.
+
+
+@pytest.mark.parametrize("name", hh.__all__)
+def test_the_reference_has_every_name_and_default(name):
+    shown = re.search(rf"`{name}\((.*?)\)`", (ROOT / "docs/api.md").read_text())[1]
+    parameters = inspect.signature(getattr(hh, name)).parameters.values()
+    shared = ("vocab_axis", "vocab_size", "replicated")
+    documented = inspect.signature(eval(f"lambda {shown}: None")).parameters.values()
+    assert [(p.name, p.kind, p.default) for p in documented] == [
+        (p.name, p.kind, p.default) for p in parameters if p.name not in shared
+    ]
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_pages_run_and_their_links_and_commands_hold(path, tmp_path):
+    page(str(path.relative_to(ROOT)))
+    for target in re.findall(r"\]\(([^)]+)\)", path.read_text()):
+        file, _, anchor = target.partition("#")
+        linked = path.parent / file if file else path
+        assert linked.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], target
+    for block in blocks(path, "toml"):
+        (tmp_path / "example.toml").write_text(block)
+        config.load(tmp_path / "example.toml")
+    for line in "".join(blocks(path, "sh")).replace("\\\n", "").splitlines():
+        match shlex.split(line, comments=True):
+            case ["hilbert-head", "train" | "compare" as name, *flags]:
+                commands._parse(getattr(commands, name.title()), name, flags, "config.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "variable", "model", "head"),
+    [
+        ("README.md", "tx", MODEL, "lm_head/kernel"),
+        ("docs/api.md", "tx", MODEL, "lm_head/kernel"),
+        ("docs/recipes.md", "tx", MODEL, "lm_head/kernel"),
+        ("docs/recipes.md", "logged", MODEL, "lm_head/kernel"),
+        ("docs/recipes.md", "after_muon", MODEL, "lm_head/kernel"),
+        ("docs/recipes.md", "named", BODY | {"readout": HEAD}, "readout"),
+        ("docs/recipes.md", "tied", BODY, "embed/embedding"),
+    ],
+)
+def test_each_optimizer_bounds_its_head(name, variable, model, head):
+    step = first_step(getattr(page(name), variable), model)[head]
+    assert 0.005 < ref.diameter(step if variable == "tied" else step.T) <= 0.01
+
+
+def test_the_three_way_split():
+    assert traverse_util.flatten_dict(
+        page("docs/recipes.md").three_way(nested(MODEL)), sep="/"
+    ) == {
+        "embed/embedding": "adamw",
+        "mlp/kernel": "muon",
+        "norm/scale": "adamw",
+        "lm_head/kernel": "head",
+    }
+
+
+@pytest.mark.parametrize("opt_type", ["adamw", "muon"])
+def test_maxtext(opt_type):
+    head, mlp = "params/decoder/logits_dense/kernel", "params/decoder/layers/mlp/wo/kernel"
+    model = {head: HEAD, mlp: HEAD[:, :32].reshape(16, 2, 16)}
+    model["params/token_embedder/embedding"] = HEAD.T
+    numbers = dict.fromkeys(model) | {mlp: optax.contrib.MuonDimensionNumbers(0, 2)}
+    body = optax.adamw(1e-3)
+    if opt_type == "muon":
+        body = optax.contrib.muon(1e-3, muon_weight_dimension_numbers=nested(numbers))
+    else:
+        model = {k: nn.LogicallyPartitioned(x, (None,) * x.ndim) for k, x in model.items()}
+    settings = types.SimpleNamespace(logits_via_embedding=False, learning_rate=2e-3)
+    tx = page("docs/recipes.md").with_hilbert_head(body, settings, lambda _: 1e-3, 0.02)
+    step, alone = first_step(tx, model), first_step(body, model)
+    assert 0.007 < ref.diameter(step.pop(head).T) <= 0.01
+    chex.assert_trees_all_equal(step, {key: alone[key] for key in step})
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_switching_from_adamw_keeps_the_rest_of_the_state(grouped):
+    params, body = nested(MODEL), optax.adamw(optax.linear_schedule(1e-3, 0, 10))
+    old = optax.partition({"head": body, "body": body}, hh.head_labels) if grouped else body
+    state = old.init(params)
+    for change in (jnp.flip, jnp.square):
+        state = old.update(jax.tree.map(change, params), state, params)[1]
+    if grouped:
+        tx = optax.partition({"head": hh.hilbert(0.01), "body": body}, hh.head_labels)
+        moved = page("docs/state.md").switch_group(state, tx, params)
+    else:
+        tx, moved = page("docs/state.md").switch(body, state, params, lambda n: 0.005 * n, 2)
+    step, unswitched = tx.update(params, moved, params)[0], old.update(params, state, params)[0]
+    assert 0.007 < ref.diameter(step.pop("lm_head")["kernel"].T) <= 0.01
+    chex.assert_trees_all_equal(step, {key: unswitched[key] for key in step})
+
+
+def test_the_sharded_example():
+    example = page("docs/scaling.md")
+    assert example.updates["kernel"].sharding == example.grads["kernel"].sharding
+    assert 0 < ref.diameter(jax.device_get(example.updates["kernel"]).T) <= 0.01
