@@ -15,12 +15,15 @@ from jax.typing import ArrayLike, DTypeLike
 
 from hilbert_head import _options, _state
 from hilbert_head._leaf import Head, Kernel, Layout, compute_dtype, like
-from hilbert_head._transforms import MAX_SHIFT, NS_STEPS, RMS_BETA, RMS_CLIP, Transformation
+from hilbert_head._transforms import NS_STEPS, Transformation
 from hilbert_head.geometry import diameter, rows
 from hilbert_head.geometry.newton_schulz import newton_schulz
 from hilbert_head.geometry.rownorm import step as rownorm_step
 from hilbert_head.geometry.separation import separate
 from hilbert_head.geometry.share import Share
+
+# Chosen by the training study in docs/results.md, as were the defaults of `hilbert`.
+RMS_BETA, RMS_CLIP = 0.999, 3.0
 
 
 def _hilbert_step(
@@ -89,8 +92,8 @@ def _rate_at(learning_rate: optax.ScalarOrSchedule, count: Array) -> Any:
 def hilbert(
     learning_rate: optax.ScalarOrSchedule,
     *,
-    beta: ArrayLike = 0.95,
-    max_shift: ArrayLike = MAX_SHIFT,
+    beta: ArrayLike = 0.9,
+    max_shift: ArrayLike = 0.1,
     weight_decay: ArrayLike = 0.0,
     center: bool = True,
     mu_dtype: DTypeLike | None = None,
@@ -101,7 +104,7 @@ def hilbert(
     """The head optimizer: every step has a row diameter of at most `learning_rate`.
 
     So a step changes no log-odds by more than `learning_rate` times the hidden state's norm. Its
-    stages are momentum, `scale_by_newton_schulz`, `scale_by_row_rms`, `separate_rows`,
+    stages are momentum, `scale_by_newton_schulz`, `scale_by_row_rms(0.999, 3)`, `separate_rows`,
     `normalize_diameter` and `center_rows`.
 
     Args:

@@ -16,7 +16,7 @@ from hilbert_head.geometry.share import Share
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 
-NS_STEPS, RMS_BETA, RMS_CLIP, MAX_SHIFT = 5, 0.99, 1.5, 0.3
+NS_STEPS = 5
 
 
 def _unit_rows(x: Array, share: Share) -> Array:
@@ -96,8 +96,8 @@ def normalize_rows(
 
 
 def scale_by_row_rms(
-    beta: ArrayLike = RMS_BETA,
-    clip: ArrayLike = RMS_CLIP,
+    beta: ArrayLike = 0.99,
+    clip: ArrayLike = 1.5,
     *,
     vocab_axis: int | None = None,
     vocab_size: int | None = None,
@@ -135,7 +135,7 @@ def scale_by_row_rms(
 
 
 def separate_rows(
-    max_shift: ArrayLike = MAX_SHIFT,
+    max_shift: ArrayLike = 0.3,
     exact: bool = False,
     seed: int = 0,
     *,

@@ -11,12 +11,13 @@ HEADS = ("adamw", "hilbert", "rownorm", "muon")
 TUNING_SEED, REPORT_SEEDS = 0, (1, 2, 3)
 BUDGET = 6  # Tuning runs for each head in each setting.
 # Where a search starts at width 64. It falls as 1 / width.
-FIRST_RATES = {"adamw": 0.04, "hilbert": 0.2, "rownorm": 0.04, "muon": 0.02}
+FIRST_RATES = {"adamw": 0.04, "hilbert": 0.4, "rownorm": 0.04, "muon": 0.02}
 SHIFTS = (0.0, 0.1, 0.3, 0.6)
 STAGES = ("momentum", "newton_schulz", "row_rms", "diameter", "centring")
 FACTORS = (0.1, 0.32, 1, 3.2, 10)
 WIDTHS = {32: "code-narrow", 64: "code", 128: "code-wide"}
 RIVALS = HEADS[:2]
+BETA1S = (0.8, 0.7, 0.5, 0.3, 0.0)
 # Tried in turn at the best rate. `hilbert` must win with its defaults, so it has rates only.
 OTHER_OPTIONS: dict[str, list[Line]] = {
     "adamw": [{"adamw.beta2": 0.95}, {"adamw.weight_decay": 0.0}],
@@ -81,6 +82,15 @@ class Study:
         start = self.body(setting) | {"head": head}
         return self._tune_head("main", setting, start, OTHER_OPTIONS[head], BUDGET)
 
+    def tuned_beta1(self, setting: str) -> Line:
+        """AdamW with β1 tuned, and then its rate again, since hilbert's recipe was tuned too."""
+        start, key = self.tuned(setting, "adamw"), "adamw.learning_rate"
+        best = min(
+            (start | {"adamw.beta1": beta1} for beta1 in BETA1S),
+            key=lambda trial: self.run("beta1", setting, "tune", TUNING_SEED, trial)["val_loss"],
+        )
+        return self.tune_rate("beta1", setting, best, key, best[key], budget=4)
+
     def _tune_head(
         self, experiment: str, setting: str, start: Line, others: list[Line], budget: int
     ) -> Line:
@@ -101,11 +111,16 @@ class Study:
     def main(self, setting: str, head: str) -> list[Line]:
         return self.report("main", setting, self.tuned(setting, head))
 
-    def long(self, head: str) -> list[Line]:
+    def beta1(self, setting: str) -> list[Line]:
+        return self.report("main", setting, self.tuned_beta1(setting))
+
+    def long(self, head: str, *, beta1: bool = False) -> list[Line]:
         """Three times the steps. The rate is tuned again, and so is AdamW's decay."""
         start = self.tuned("code", head)
         others = [{"adamw.weight_decay": 0.1 - start.get("adamw.weight_decay", 0.1)}]
         best = self._tune_head("long", "code-long", start, others * (head == "adamw"), 4)
+        if beta1:
+            best |= {"adamw.beta1": self.tuned_beta1("code")["adamw.beta1"]}
         return self.report("long", "code-long", best)
 
     def separation(self, max_shift: float, *, random: bool = False) -> list[Line]:

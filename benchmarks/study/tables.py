@@ -10,6 +10,7 @@ from benchmarks.study import figures, protocol, runs
 from benchmarks.study.protocol import HEADS, RIVALS, Study
 from benchmarks.study.runs import Line
 
+_BETA1 = "adamw, β1 tuned"
 _COLUMNS = ["Rate", "Loss", "Against {}", "Step diameter", "Hilbert RMS", "Closest / farthest"]
 
 
@@ -40,19 +41,24 @@ def _compare(title: str, found: dict[str, list[Line]], base: str) -> None:
 
 
 def main(setting: str, study: Study) -> None:
-    found = {head: study.main(setting, head) for head in HEADS}
+    found = {head: study.main(setting, head) for head in RIVALS} | {_BETA1: study.beta1(setting)}
+    found |= {head: study.main(setting, head) for head in HEADS[2:]}
     _compare(setting.title(), found, "adamw")
+    print(f"hilbert against {_BETA1}: {_paired(found['hilbert'], found[_BETA1])}")
     keys = [f"loss_{band}" for band in runs.BANDS]
     table(
         [f"{setting.title()}, against adamw", *(f"{band.title()} tokens" for band in runs.BANDS)],
-        ([h, *(_paired(found[h], found["adamw"], key) for key in keys)] for h in HEADS[1:]),
+        ([h, *(_paired(found[h], found["adamw"], key) for key in keys)] for h in list(found)[1:]),
     )
     for head in HEADS:
         print(study.tuned(setting, head))
+    print(study.tuned_beta1(setting))
 
 
 def long(study: Study) -> None:
-    _compare("Code, 3 × as long", {head: study.long(head) for head in RIVALS}, "adamw")
+    found = {head: study.long(head) for head in RIVALS} | {_BETA1: study.long("adamw", beta1=True)}
+    _compare("Code, 3 × as long", found, "adamw")
+    print(f"hilbert against {_BETA1}: {_paired(found['hilbert'], found[_BETA1])}")
 
 
 def separation(study: Study) -> None:

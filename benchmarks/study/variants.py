@@ -32,7 +32,7 @@ def head(variant: str, config: Config) -> optax.GradientTransformation:
     stages = {
         "momentum": optax.ema(options.beta),
         "newton_schulz": hh.scale_by_newton_schulz(),
-        "row_rms": hh.scale_by_row_rms(),
+        "row_rms": hh.scale_by_row_rms(0.999, 3),
         "separation": hh.separate_rows(options.max_shift),
         "diameter": hh.normalize_diameter(),
         "centring": hh.center_rows(),

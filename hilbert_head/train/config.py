@@ -57,9 +57,9 @@ class AdamW(Section, frozen=True):
 class Hilbert(Section, frozen=True):
     """hilbert_head.hilbert. The rate is a step's diameter."""
 
-    learning_rate: Positive = 0.1
-    beta: Decay = 0.95
-    max_shift: Strength = 0.3
+    learning_rate: Positive = 0.4
+    beta: Decay = 0.9
+    max_shift: Strength = 0.1
     weight_decay: Strength = 0.0
 
 

@@ -41,10 +41,12 @@ def test_rownorm_keeps_its_share_of_the_best_decrease(real):
 
 
 def test_hilbert_is_the_chain_of_its_pieces():
-    pieces = hh.scale_by_newton_schulz, hh.scale_by_row_rms, hh.separate_rows, hh.normalize_diameter
     chain = optax.chain(
-        optax.ema(0.95),
-        *(piece(**AXIS) for piece in pieces),
+        optax.ema(0.9),
+        hh.scale_by_newton_schulz(**AXIS),
+        hh.scale_by_row_rms(0.999, 3, **AXIS),
+        hh.separate_rows(0.1, **AXIS),
+        hh.normalize_diameter(**AXIS),
         hh.center_rows(**AXIS),
         optax.scale(-0.1),
     )
@@ -59,10 +61,10 @@ def test_hilbert_without_separation_matches_float64(real):
     grads, m, mean_square = _sequence(real), 0, 0
     found = ref.steps(hh.hilbert(0.1, max_shift=0, **AXIS), grads)
     for t, (grad, step) in enumerate(zip(grads, found, strict=True), 1):
-        m = 0.95 * m + 0.05 * ref.wide(grad)
+        m = 0.9 * m + 0.1 * ref.wide(grad)
         x = ref.newton_schulz(m)
-        mean_square = 0.99 * mean_square + 0.01 * ref.lengths(x) ** 2
-        x = x / np.sqrt(mean_square / (1 - 0.99**t)) / 1.5
+        mean_square = 0.999 * mean_square + 0.001 * ref.lengths(x) ** 2
+        x = x / np.sqrt(mean_square / (1 - 0.999**t)) / 3
         x = -ref.centre(x / np.maximum(ref.lengths(x), 1))
         assert ref.error(step / np.linalg.norm(step), x / np.linalg.norm(x)) < 0.01
 
