@@ -77,7 +77,7 @@ def stages(study: Study) -> None:
 
 
 def rates(study: Study) -> None:
-    found = {head: _values(study.rates(head), "val_loss") for head in HEADS}
+    found = {head: _values(study.rates(head), "val_loss") for head in RIVALS}
     table(
         ["Loss at best rate ×", *map(str, protocol.FACTORS)],
         ([head, *(f"{x:.3f}" for x in losses)] for head, losses in found.items()),
@@ -87,7 +87,7 @@ def rates(study: Study) -> None:
 def corrupt(study: Study) -> None:
     table(
         ["Head", f"Final loss added by {runs.CORRUPT_BATCHES} batches of random tokens"],
-        ([head, _paired(study.corrupt(head), study.main("code", head))] for head in HEADS),
+        ([head, _paired(study.corrupt(head), study.main("code", head))] for head in RIVALS),
     )
 
 

@@ -127,4 +127,6 @@ def ascend(
 def log_ratio(y: Array, share: Share) -> Array:
     """log(closest / farthest) over all pairs, as the ascent sees it."""
     one = jnp.ones((), y.dtype)
-    return gradient(_all_pairs_field(y, share, one), share, one)[0]
+    score = gradient(_all_pairs_field(y, share, one), share, one)[0]
+    # Coincident rows all lie at the floor of `squared_distances`, which would pass for a simplex.
+    return jnp.where(rows.is_flat(y, share, jnp.finfo(y.dtype).eps), -jnp.inf, score)

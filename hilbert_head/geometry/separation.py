@@ -56,7 +56,8 @@ def _nearest_in_sketch(sketch: Array, share: Share) -> Array:
     """A generous estimate of the closest distance, which finds twins on any two devices."""
     sketch = share.gather(share.mask(sketch, jnp.inf))
     gaps = rows.norms(jnp.diff(sketch[jnp.argsort(sketch[:, 0])], axis=0))
-    return 4 * rows.magnitude(gaps).min()
+    # The chance that a sketch shrinks any of 250,000 gaps this much is one in a million.
+    return 64 * rows.magnitude(gaps).min()
 
 
 def _linear_shift(

@@ -39,7 +39,7 @@ class Model(Section, frozen=True):
 class Muon(Section, frozen=True):
     """Nesterov Muon."""
 
-    learning_rate: Positive = 0.02
+    learning_rate: Positive = 0.01
     beta: Decay = 0.95
     weight_decay: Strength = 0.1
 
@@ -47,7 +47,7 @@ class Muon(Section, frozen=True):
 class AdamW(Section, frozen=True):
     """AdamW."""
 
-    learning_rate: Positive = 0.01
+    learning_rate: Positive = 0.04
     beta1: Decay = 0.9
     beta2: Decay = 0.999
     eps: Positive = 1e-10
@@ -57,7 +57,7 @@ class AdamW(Section, frozen=True):
 class Hilbert(Section, frozen=True):
     """hilbert_head.hilbert. The rate is a step's diameter."""
 
-    learning_rate: Positive = 0.4
+    learning_rate: Positive = 0.28
     beta: Decay = 0.9
     max_shift: Strength = 0.1
     weight_decay: Strength = 0.0
@@ -66,7 +66,7 @@ class Hilbert(Section, frozen=True):
 class RowNorm(Section, frozen=True):
     """hilbert_head.rownorm. The rate is a row's length."""
 
-    learning_rate: Positive = 0.03
+    learning_rate: Positive = 0.02
     beta: Decay = 0.95
     weight_decay: Strength = 0.0
 

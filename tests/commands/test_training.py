@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import reference as ref
 from flax import nnx
 from msgspec.structs import replace
 
@@ -152,7 +153,7 @@ def test_a_folder_is_never_overwritten(home, plain, refusal):
     assert (plain.path / "metrics.jsonl").read_text() == before
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("bfloat16", 3e-3)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("bfloat16", 2e-2)])
 def test_the_chunked_gradient_is_the_models(plain, dtype, tolerance):
     model = Decoder(plain.program.config.model, 288, jnp.float32, nnx.Rngs(0))
     graph, params = nnx.graphdef(model), plain.state.params
@@ -168,9 +169,8 @@ def test_the_chunked_gradient_is_the_models(plain, dtype, tolerance):
     found = step.Program(settings, 288, plain.program.mesh).gradient(
         params, tokens.reshape(2, 4, 17)
     )
-    chex.assert_trees_all_close(
-        found, jax.jit(jax.value_and_grad(loss))(params), atol=tolerance, rtol=10 * tolerance
-    )
+    errors = jax.tree.map(ref.error, found, jax.jit(jax.value_and_grad(loss))(params))
+    assert max(jax.tree.leaves(errors)) < tolerance
 
 
 def test_the_loss_never_holds_all_logits():

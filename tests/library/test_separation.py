@@ -49,7 +49,8 @@ def test_exact_duplicates_separate(shape, least):
     x[-1] = x[0]
     for seed in range(5):
         assert ref.ratio(separate(x, seed=seed)) > least
-    assert ref.ratio(separate(np.ones(shape, np.float32))) > least
+    for same in (np.ones(shape, np.float32), np.tile(x[0], (len(x), 1))):
+        assert ref.ratio(separate(same)) > least
 
 
 def _spread_clouds():

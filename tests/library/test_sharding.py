@@ -61,9 +61,15 @@ def test_hilbert_equals_one_device_and_never_gathers(kind, spec):
 @every_kind
 def test_separation_is_as_good_and_the_bound_holds(kind):
     x = ref.momentum()
-    found, update = compiled(hh.hilbert(0.1), place(x.T, kind, SPECS["both"]))
+    tx, grad = hh.hilbert(0.1), {"kernel": place(x.T, kind, SPECS["both"])}
+    found, update = compiled(tx, grad["kernel"])
     assert 0.07 < ref.diameter(found) <= 0.1
-    assert ref.ratio(found) > 0.95 * ref.ratio(ref.once(hh.hilbert(0.1, vocab_axis=0), x))
+    # One step's closest pair is a matter of luck, so compare over several.
+    ratios, state = [], tx.init(grad)
+    for alone in ref.steps(hh.hilbert(0.1, vocab_axis=0), [x] * 6):
+        step, state = jax.jit(tx.update)(grad, state)
+        ratios.append(ref.ratio(np.asarray(step["kernel"]).T) / ref.ratio(alone))
+    assert np.mean(ratios) > 0.98
     assert largest_array(update.as_text()) <= x.size / 4
 
 
