@@ -79,7 +79,9 @@ class Share:
         if not self.axes:
             return arrays
         ring = [(i, (i + 1) % self.devices) for i in range(self.devices)]
-        return jax.tree.map(lambda x: lax.ppermute(x, self.axes, ring), arrays)
+        # Any ring will do, and `ppermute` takes axes only in the mesh's order.
+        axes = tuple(a for a in jax.sharding.get_abstract_mesh().axis_names if a in self.axes)
+        return jax.tree.map(lambda x: lax.ppermute(x, axes, ring), arrays)
 
 
 def tiles(x: Array, size: int, fill: ArrayLike = 0) -> Array:
