@@ -9,6 +9,14 @@ from tokenizers import Tokenizer
 from hilbert_head.files import InputError, read_text
 
 
+def _is_absent(error: Exception) -> bool:
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        # No network, unless a mirror sent a 404 without the Hub's own error header.
+        cause = error.__cause__
+        return isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404
+    return isinstance(error, errors.EntryNotFoundError)
+
+
 def fetch(source: str, name: str) -> Path | None:
     """The file `name` of a folder or a Hub repository, or None if it has no such file."""
     folder = Path(source).expanduser()
@@ -17,8 +25,7 @@ def fetch(source: str, name: str) -> Path | None:
     try:
         return Path(huggingface_hub.hf_hub_download(source, name))
     except Exception as error:  # The client raises its own errors, its HTTP library's and OSError.
-        offline = isinstance(error, errors.LocalEntryNotFoundError)
-        if isinstance(error, errors.EntryNotFoundError) and not offline:
+        if _is_absent(error):
             return None
         raise InputError(
             f"{source} is no local path, and the Hugging Face Hub did not serve it "

@@ -61,6 +61,8 @@ def _entries(path: Path) -> list[_Entry]:
 
 
 def _safetensors_files(source: str, tensor: str | None) -> list[Path]:
+    if single := hub.fetch(source, _SINGLE):
+        return [single]
     if index := hub.fetch(source, _INDEX):
         try:
             places = dict(json.loads(read_text(index))["weight_map"])
@@ -74,13 +76,11 @@ def _safetensors_files(source: str, tensor: str | None) -> list[Path]:
         if missing := [name for name, file in files.items() if file is None]:
             raise InputError(f"{source} lacks the shard {missing[0]}. Download it again.")
         return [file for file in files.values() if file]
-    if single := hub.fetch(source, _SINGLE):
-        return [single]
     if found := sorted(Path(source).expanduser().glob("*.safetensors")):
         return found
     raise InputError(
-        f"{source} holds no safetensors file and no run. Pickled checkpoints are never opened: "
-        "convert those first."
+        f"{source} holds no safetensors file and no run. Check the name. Pickled checkpoints are "
+        "never opened: convert those first."
     )
 
 
