@@ -2,12 +2,15 @@ import json
 import pickle
 import subprocess
 import sys
+import types
 from pathlib import Path
 
+import huggingface_hub
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference as ref
+from huggingface_hub import errors
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models
 
@@ -126,3 +129,20 @@ sys.exit(cli.main(["compare"]))
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 1
     assert done.stderr.endswith("run pip install '.[cli]'.\n")
+
+
+@pytest.mark.parametrize("status", [404, 503])
+def test_a_hub_mirror_that_lacks_a_file_is_not_offline(status, monkeypatch, capsys):
+    save_file({"lm_head.weight": HEAD}, "served")
+
+    def download(_, name):
+        if name == "model.safetensors":
+            return "served"
+        response = types.SimpleNamespace(status_code=status, headers={}, request=None)
+        cause = errors.HfHubHTTPError("refused", response=response)
+        raise errors.LocalEntryNotFoundError("not cached") from cause
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert cli.main(["inspect", "owner/model", "--json"]) == (status != 404)
+    printed = capsys.readouterr()
+    assert "diameter" in printed.out if status == 404 else "did not serve it" in printed.err
