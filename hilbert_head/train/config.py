@@ -1,4 +1,4 @@
-"""A run's settings, and reading them from TOML, YAML or JSON. The defaults are the demo."""
+"""A run's settings, and reading them from TOML, YAML or JSON. The defaults suit the demo."""
 
 import json
 import math
@@ -42,6 +42,12 @@ class Muon(Section, frozen=True):
     learning_rate: Positive = 0.01
     beta: Decay = 0.95
     weight_decay: Strength = 0.1
+
+
+class MuonHead(Muon, frozen=True):
+    """Nesterov Muon."""
+
+    learning_rate: Positive = 0.04
 
 
 class AdamW(Section, frozen=True):
@@ -131,7 +137,7 @@ class Config(Section, frozen=True):
     hilbert: Hilbert = field(default_factory=Hilbert)
     rownorm: RowNorm = field(default_factory=RowNorm)
     adamw: AdamW = field(default_factory=AdamW)
-    muon: Muon = field(default_factory=Muon)
+    muon: MuonHead = field(default_factory=MuonHead)
     mesh: Mesh = field(default_factory=Mesh)
     hosts: Hosts = field(default_factory=Hosts)
 

@@ -38,9 +38,10 @@ def test_a_bad_file_is_named(tmp_path, name, text, message):
         config.load(name)
 
 
-def test_an_empty_file_and_the_demo_are_the_defaults(tmp_path):
+def test_an_empty_file_is_the_defaults_and_the_demo_only_tunes_adamw(tmp_path):
     (tmp_path / "empty.yaml").touch()
-    assert config.load("empty.yaml") == config.load("demo") == config.Config()
+    assert config.load("empty.yaml") == config.Config()
+    assert config.load("demo") == config.Config(adamw=config.AdamW(weight_decay=0))
 
 
 @pytest.mark.parametrize(
