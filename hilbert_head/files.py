@@ -1,4 +1,4 @@
-"""Reading users' text as they saved it, writing files whole, and the error for bad input."""
+"""Reading users' files as they saved them, writing files whole, and the error for bad input."""
 
 import codecs
 import gzip
@@ -6,6 +6,8 @@ import os
 import re
 import zlib
 from pathlib import Path
+
+import numpy as np
 
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -29,7 +31,7 @@ def _encoding(raw: bytes) -> str:
             return name
     # UTF-16 without a mark: spaces, digits and Latin letters leave a zero in every other byte.
     even, odd = raw[0:4096:2].count(0), raw[1:4096:2].count(0)
-    if len(raw) % 2 == 0 and max(even, odd) > max(10 * min(even, odd), len(raw[:4096]) / 50):
+    if len(raw) % 2 == 0 and max(even, odd) > max(10 * min(even, odd), len(raw[:4096]) / 50, 3):
         guess = "utf-16-be" if even > odd else "utf-16-le"
         if not re.search(r"[\x00-\x08\x0e-\x1a]", raw[:4096].decode(guess, "replace")):
             return guess
@@ -58,6 +60,16 @@ def read_text(path: Path) -> str:
             "with iconv -f WINDOWS-1252 -t UTF-8."
         ) from error
     return text.lstrip("\ufeff").rstrip("\0\x1a").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def map_npy(path: Path) -> np.ndarray:
+    """Opens a .npy by memory map, which never unpickles."""
+    try:
+        return np.lib.format.open_memmap(path, mode="r")
+    except (ValueError, EOFError) as error:
+        raise InputError(
+            f"{path} is truncated, or not a plain .npy ({error}). Save it again."
+        ) from error
 
 
 def write_whole(path: Path, content: bytes) -> None:

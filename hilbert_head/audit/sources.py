@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from hilbert_head import hub
 from hilbert_head._routing import TiedError, find_head
-from hilbert_head.files import InputError, read_text
+from hilbert_head.files import InputError, map_npy, read_text
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _FLOATS = ("F16", "BF16", "F32", "F64")
@@ -124,12 +124,7 @@ def _table(entries: dict[str, _Entry]) -> str | None:
 
 
 def _from_npy(path: Path) -> _Matrix:
-    try:
-        values = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, EOFError) as error:
-        raise InputError(
-            f"{path} is truncated, or not a plain .npy ({error}). Save it again."
-        ) from error
+    values = map_npy(path)
     if values.dtype.kind not in "fiu":
         raise InputError(f"{path} holds {values.dtype}. Save it as float32.")
     # One row a token is the convention. A wide matrix may well break it.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hilbert_head.files import InputError
+from hilbert_head.files import InputError, map_npy
 
 SUFFIXES = (".bin", ".npy")
 
@@ -30,12 +30,7 @@ class Shard(NamedTuple):
 
 
 def _open_npy(path: Path) -> np.ndarray:
-    try:
-        tokens = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, EOFError) as error:
-        raise InputError(
-            f"{path} is truncated, or not a plain .npy ({error}). Write it again."
-        ) from error
+    tokens = map_npy(path)
     if tokens.dtype.kind not in "iu":
         raise InputError(f"{path} holds {tokens.dtype}. Save token ids as integers.")
     return tokens.reshape(-1)

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from hilbert_head.files import InputError, read_text
 from hilbert_head.train import data
 from hilbert_head.train.config import Config
 
@@ -151,3 +152,9 @@ def test_missing_empty_short_or_mixed_data(refusal):
     assert "is empty" in refusal("compare", "--data", "folder")
     assert "shorter than one sequence" in refusal("train", "--data", write("a.txt", b"Hello"))
     assert "mixes" in refusal("train", "--data", "a.txt", write("a.bin", with_header(IDS)))
+
+
+def test_a_stray_zero_byte_does_not_make_a_short_file_utf16(tmp_path):
+    (tmp_path / "short.txt").write_bytes(b"One line of text\0\n")
+    with pytest.raises(InputError, match="is not text"):
+        read_text(tmp_path / "short.txt")
