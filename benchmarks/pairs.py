@@ -44,10 +44,11 @@ def _steps() -> dict[str, Array]:
     found["Muon's 8th step"] = hh.scale_by_newton_schulz(vocab_axis=0).update(
         found["Muon's 8th step"], ()
     )[0]
+    found["Signs of the gradient"] = jnp.sign(gradients.gpt2())
     unit = hh.normalize_rows(vocab_axis=0)
     found["Unit rows of the gradient"] = unit.update(jnp.asarray(gradients.gpt2()), ())[0]
     found["Unit rows of Muon's step"] = unit.update(found["Muon's 8th step"], ())[0]
-    return found
+    return jax.block_until_ready(found)
 
 
 def _pruning() -> Iterator[list[object]]:

@@ -33,7 +33,7 @@ def _largest(values: Array, share: Share) -> tuple[Array, Array]:
     return top, share.index == first
 
 
-def _outermost(x: Array, radii: Array, share: Share) -> Array:
+def outermost(x: Array, radii: Array, share: Share) -> Array:
     here = _largest(share.mask(radii, -1), share)[1]
     return share.sum(rows.matmul(here.astype(x.dtype), x))
 
@@ -52,8 +52,8 @@ def tightest_ball(x: Array, share: Share) -> Ball:
     suits one with outliers, and a point between the last two suits a lopsided one.
     """
     mean = ball_around(x, rows.mean_row(x, share), share)
-    one_end = _outermost(x, mean.radii, share)
-    midpoint = (one_end + _outermost(x, rows.norms(x - one_end), share)) / 2
+    one_end = outermost(x, mean.radii, share)
+    midpoint = (one_end + outermost(x, rows.norms(x - one_end), share)) / 2
     best = mean
     for centre in (jnp.zeros_like(midpoint), midpoint, (midpoint + mean.centre) / 2):
         ball = ball_around(x, centre, share)

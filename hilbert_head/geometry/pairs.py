@@ -87,12 +87,29 @@ def _search_blocks(
     return lax.while_loop(lambda c: hope[order[c[0]]] > _to_beat(c[1], sign), visit, start)[1]
 
 
+def _best_for_pruning(x: Array, mean: bound.Ball, share: Share) -> bound.Ball:
+    """`mean` or the tightest ball: whichever leaves fewer tile pairs that might be the farthest.
+
+    In a sign step, all rows lie on the tightest ball's rim, but most lie near the mean.
+    """
+    end = bound.outermost(x, mean.radii, share)
+    reached = share.max(share.mask(rows.norms(x - end)).max())
+
+    def left(ball: bound.Ball) -> Array:
+        high = jnp.sort(ball.radii)[::-TILE] * (1 + bound.slack(x))
+        hope = (high[:, None] + high) ** 2
+        return share.sum(jnp.sum(hope > reached**2 * (1 + _TOLERANCE[FARTHEST])))
+
+    tightest = bound.tightest_ball(x, share)
+    better = left(mean) < left(tightest)
+    return bound.Ball(*(jnp.where(better, a, b) for a, b in zip(mean, tightest, strict=True)))
+
+
 def _sorted_tiles(x: Array, share: Share, sign: int) -> tuple[Array, ...]:
     """Tiles of rows, their tokens, and each tile's least and greatest radius."""
+    ball = bound.ball_around(x, rows.mean_row(x, share), share)
     if sign == FARTHEST:
-        ball = bound.tightest_ball(x, share)
-    else:
-        ball = bound.ball_around(x, rows.mean_row(x, share), share)
+        ball = _best_for_pruning(x, ball, share)
     size = min(TILE, len(x))
     order = tiles(jnp.argsort(share.mask(-ball.radii, jnp.inf)), size, -1)
     tokens = jnp.where(order >= 0, share.tokens[order], -1)
