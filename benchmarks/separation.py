@@ -74,6 +74,7 @@ def main() -> None:
             ylabel="Closest / farthest",
         )
         ax.grid(alpha=0.3)
+        ax.locator_params(axis="x", nbins=5)
     fig.axes[0].legend(title="Labels: max_shift")
     fig.savefig(FIGURES / "separation.png", dpi=90)
 

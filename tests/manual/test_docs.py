@@ -43,9 +43,9 @@ def nested(flat):
     return traverse_util.unflatten_dict(flat, sep="/")
 
 
-def first_step(tx, flat):
+def first_step(tx, flat, jit=jax.jit):
     tree = nested(flat)
-    step = jax.jit(tx.update)(tree, tx.init(tree), tree)[0]
+    step = jit(tx.update)(tree, tx.init(tree), tree)[0]
     return traverse_util.flatten_dict(nn.unbox(step), sep="/")
 
 
@@ -129,7 +129,8 @@ def test_maxtext(opt_type):
         model = {k: nn.LogicallyPartitioned(x, (None,) * x.ndim) for k, x in model.items()}
     settings = types.SimpleNamespace(logits_via_embedding=False, learning_rate=2e-3)
     tx = page("docs/recipes.md").with_hilbert_head(body, settings, lambda _: 1e-3, 0.02)
-    step, alone = first_step(tx, model), first_step(body, model)
+    # Two compiled programs may fuse the same arithmetic differently, so bits are compared eagerly.
+    step, alone = (first_step(each, model, jit=lambda f: f) for each in (tx, body))
     assert 0.007 < ref.diameter(step.pop(head).T) <= 0.01
     chex.assert_trees_all_equal(step, {key: alone[key] for key in step})
 
