@@ -43,9 +43,9 @@ def nested(flat):
     return traverse_util.unflatten_dict(flat, sep="/")
 
 
-def first_step(tx, flat, jit=jax.jit):
+def first_step(tx, flat):
     tree = nested(flat)
-    step = jit(tx.update)(tree, tx.init(tree), tree)[0]
+    step = jax.jit(tx.update)(tree, tx.init(tree), tree)[0]
     return traverse_util.flatten_dict(nn.unbox(step), sep="/")
 
 
@@ -102,7 +102,8 @@ def test_pages_run_and_their_links_and_commands_hold(path, tmp_path):
 )
 def test_each_optimizer_bounds_its_head(name, variable, model, head):
     step = first_step(getattr(page(name), variable), model)[head]
-    assert 0.005 < ref.diameter(step if variable == "tied" else step.T) <= 0.01
+    rate = 0.03 if name == "README.md" else 0.01
+    assert rate / 2 < ref.diameter(step if variable == "tied" else step.T) <= rate
 
 
 def test_the_three_way_split():
@@ -129,10 +130,13 @@ def test_maxtext(opt_type):
         model = {k: nn.LogicallyPartitioned(x, (None,) * x.ndim) for k, x in model.items()}
     settings = types.SimpleNamespace(logits_via_embedding=False, learning_rate=2e-3)
     tx = page("docs/recipes.md").with_hilbert_head(body, settings, lambda _: 1e-3, 0.02)
-    # Two compiled programs may fuse the same arithmetic differently, so bits are compared eagerly.
-    step, alone = (first_step(each, model, jit=lambda f: f) for each in (tx, body))
+    step = first_step(tx, model)
     assert 0.007 < ref.diameter(step.pop(head).T) <= 0.01
-    chex.assert_trees_all_equal(step, {key: alone[key] for key in step})
+    # XLA rounds Adam's bias correction differently for one leaf than for two: leave the head out.
+    if opt_type == "muon":
+        del numbers[head]
+        body = optax.contrib.muon(1e-3, muon_weight_dimension_numbers=nested(numbers))
+    chex.assert_trees_all_equal(step, first_step(body, {key: model[key] for key in step}))
 
 
 @pytest.mark.parametrize("grouped", [False, True])
