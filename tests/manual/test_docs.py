@@ -102,7 +102,7 @@ def test_pages_run_and_their_links_and_commands_hold(path, tmp_path):
 )
 def test_each_optimizer_bounds_its_head(name, variable, model, head):
     step = first_step(getattr(page(name), variable), model)[head]
-    rate = 0.03 if name == "README.md" else 0.01
+    rate = 0.1 if name == "README.md" else 0.01
     assert rate / 2 < ref.diameter(step if variable == "tied" else step.T) <= rate
 
 
