@@ -12,10 +12,21 @@ from matplotlib.figure import Figure
 import hilbert_head as hh
 from benchmarks import gradients
 from benchmarks.harness import FIGURES, table
-from benchmarks.study.variants import random_shift
+
+
+def _random_shift(max_shift: float, *, seed: int, vocab_axis: int) -> optax.GradientTransformation:
+    """The baseline: each row moves as far as it may, in a random direction."""
+
+    def shift(x: Array, _: object) -> Array:
+        noise = jax.random.normal(jax.random.key(seed), x.shape)
+        noise /= jnp.linalg.norm(noise, axis=1 - vocab_axis, keepdims=True)
+        return x + max_shift * jnp.linalg.norm(x, axis=1 - vocab_axis).max() * noise
+
+    return optax.stateless_with_tree_map(shift)
+
 
 METHODS = {
-    "Random shift": random_shift,
+    "Random shift": _random_shift,
     "Default": hh.separate_rows,
     "exact=True": functools.partial(hh.separate_rows, exact=True),
 }
