@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from hilbert_head._geometry import folding
 from hilbert_head._geometry.products import Product, matmul
 
 
@@ -44,10 +45,10 @@ class RowBlock:
         return values[:, None]
 
     def row_sum(self, x: Array) -> Array:
-        return x.sum(axis=1, keepdims=True)
+        return folding.reduce(x, 1, folding.SUM)
 
     def row_max(self, x: Array) -> Array:
-        return x.max(axis=1, keepdims=True)
+        return folding.reduce(x, 1, folding.MAX)
 
     def largest(self, x: Array) -> Array:
         """The largest magnitude on this device. It may miss a NaN."""
@@ -55,10 +56,10 @@ class RowBlock:
         return jnp.where(jnp.isnan(tops), jnp.inf, tops).max()  # On a CPU, two stages are quicker.
 
     def column_sum(self, x: Array) -> Array:
-        return self.all_sum(x.sum(axis=0, keepdims=True))
+        return self.all_sum(folding.reduce(x, 0, folding.SUM))
 
     def column_max(self, x: Array) -> Array:
-        return self.all_max(x.max(axis=0, keepdims=True))
+        return self.all_max(folding.reduce(x, 0, folding.MAX))
 
     def weighted_sum(self, weights: Array, x: Array) -> Array:
         """The sum of all rows, each times its entry of the (n,) `weights`."""

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from hilbert_head._geometry import folding
 from hilbert_head._geometry.block import RowBlock
 from hilbert_head._geometry.step import Fields, Needs, Result, step
 
@@ -16,6 +17,8 @@ def magnitude(x: Array) -> Array:
 def peak(x: Array, block: RowBlock) -> Array:
     """The largest magnitude in the head: infinite unless all of it is finite."""
     x = lax.stop_gradient(x)
+    if folding.applies(x, 1):
+        return block.all_max(folding.reduce(magnitude(x), 1, folding.MAX).max())
     return block.all_max(magnitude(block.largest(x) + jnp.sum(x - x)))
 
 
@@ -39,7 +42,7 @@ def root(x: Array) -> Array:
 
 def norms(x: Array) -> Array:
     """Lengths along the last axis of an array whose squares neither overflow nor underflow."""
-    return root(jnp.sum(x * x, axis=-1))
+    return root(folding.reduce(x * x, x.ndim - 1, folding.SUM, keepdims=False))
 
 
 def lengths(x: Array, block: RowBlock) -> Array:
@@ -49,7 +52,7 @@ def lengths(x: Array, block: RowBlock) -> Array:
 
 def scaled_lengths(x: Array, block: RowBlock) -> tuple[Array, Array]:
     """A `scale` and a `length` for each row of any size, whose true length is `length / scale`."""
-    scale = inverse_scale(block.row_max(jnp.abs(lax.stop_gradient(x))))
+    scale = folding.stored(inverse_scale(block.row_max(jnp.abs(lax.stop_gradient(x)))), x)
     # Doubled, so that the compiler does not store `x * scale` to share it with the caller.
     return scale, lengths(x * (2 * scale), block) / 2
 
@@ -107,4 +110,4 @@ def divide_by_rms(
         divisor = jnp.maximum(rms * scale, root(weight) * length)
     else:
         divisor = jnp.maximum(clip * (rms * scale), length)
-    return x * scale * reciprocal(divisor), {"row_rms": rms}
+    return x * scale * folding.stored(reciprocal(divisor), x), {"row_rms": rms}

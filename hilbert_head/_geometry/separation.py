@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hilbert_head._geometry import ascent, bound, pairs, rows, spherical_code
+from hilbert_head._geometry import ascent, bound, folding, pairs, rows, spherical_code
 from hilbert_head._geometry.block import RowBlock, tiles
 from hilbert_head._geometry.products import matmul
 from hilbert_head._geometry.step import Fields, Needs, Result, step
@@ -121,6 +121,7 @@ def separate(
     if isinstance(max_shift, int | float) and max_shift == 0:
         return x, {}
     info, width = jnp.finfo(x.dtype), x.shape[1]
+    x = folding.stored(x, x)
     scale = rows.inverse_scale(rows.peak(x, block)) if alone else 1
     scaled = x * scale
     longest = block.all_max(rows.norms(scaled).max())
@@ -146,7 +147,7 @@ def separate(
         sketch = matmul(scaled, probes) - matmul(ball.centre, probes)
         shift = _linear_shift(rows_at, sketch, block, reach)
     moved = x + jnp.where(block.count > 1, shift, 0) / scale
-    return jnp.clip(moved, -info.max, info.max), {}
+    return folding.stored(jnp.clip(moved, -info.max, info.max), x), {}
 
 
 @step(Needs.INDEXING)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from hilbert_head._geometry import folding
 from hilbert_head._geometry.block import RowBlock
 from hilbert_head._geometry.products import Product, matmul
 from hilbert_head._lift import compat
@@ -38,20 +39,24 @@ class ColumnBlock(RowBlock):
         return values[None]
 
     def row_sum(self, x: Array) -> Array:
+        if folding.applies(x, 0):
+            return folding.reduce(x, 0, folding.SUM)
         quick = compat.SUMS_COLUMNS_QUICKLY
         return x.sum(axis=0, keepdims=True) if quick else _down_columns(x, lax.add, 0.0)
 
     def row_max(self, x: Array) -> Array:
+        if folding.applies(x, 0):
+            return folding.reduce(x, 0, folding.MAX)
         return _down_columns(x, lax.max, -jnp.inf)
 
     def largest(self, x: Array) -> Array:
         return super().largest(x) if compat.SUMS_COLUMNS_QUICKLY else jnp.abs(x).max()
 
     def column_sum(self, x: Array) -> Array:
-        return x.sum(axis=1, keepdims=True)
+        return folding.reduce(x, 1, folding.SUM)
 
     def column_max(self, x: Array) -> Array:
-        return x.max(axis=1, keepdims=True)
+        return folding.reduce(x, 1, folding.MAX)
 
     def weighted_sum(self, weights: Array, x: Array) -> Array:
         return matmul(x, weights[:, None])
