@@ -46,7 +46,7 @@ class Stepper:
         self.grad, self.params, self.state = grad, params, tx.init(grad)
         start = time.perf_counter()
         update = jax.jit(lambda *args: tx.update(*args)[::order], donate_argnums=1)
-        self.update, self.order = update.lower(grad, self.state, grad).compile(), order
+        self.update, self.order = update.lower(grad, self.state, params).compile(), order
         self.compile_seconds = time.perf_counter() - start
         self.temporaries = self.update.memory_analysis().temp_size_in_bytes
         self.state_bytes = sum(x.nbytes for x in jax.tree.leaves(self.state))
