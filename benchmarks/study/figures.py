@@ -41,6 +41,7 @@ def draw(study: Study) -> None:
         ax.set(title=title, xscale="log")
         ax.set_xticks([1 / 16, 1 / 4, 1, 2], ["1/16", "1/4", "1", "2"])
         ax.minorticks_off()
+        ax.tick_params(labelbottom=True)
     for ax in axes[len(points) :]:
         ax.remove()
     fig.supxlabel("Widest step of the run, as a share of tuned AdamW's", size=10)
