@@ -34,14 +34,21 @@ OPTIMIZERS = {
     "hilbert": hh.hilbert(0.01),
     NEWTON_SCHULZ: optax.chain(optax.trace(0.95), hh.scale_by_newton_schulz()),
 }
+# One step of these is long enough to time. The others are timed over a refresh period, as paced is.
+SLOW = (MUON, "hilbert", NEWTON_SCHULZ)
 MIB = 2**20
 
 
 class Stepper:
-    """One compiled update, with its state donated as in training. A call is one period of steps."""
+    """One compiled update, with its state donated as in training. A call takes `steps` steps."""
 
     def __init__(
-        self, tx: optax.GradientTransformation, grad: Any, params: Any, order: int = 1
+        self,
+        tx: optax.GradientTransformation,
+        grad: Any,
+        params: Any,
+        order: int = 1,
+        steps: int = PERIOD,
     ) -> None:
         self.grad, self.params, self.state = grad, params, tx.init(grad)
         start = time.perf_counter()
@@ -50,7 +57,7 @@ class Stepper:
         self.compile_seconds = time.perf_counter() - start
         self.temporaries = self.update.memory_analysis().temp_size_in_bytes
         self.state_bytes = sum(x.nbytes for x in jax.tree.leaves(self.state))
-        self.steps = PERIOD if isinstance(self.state, hh.PacedState) else 1
+        self.steps = steps
         self()  # Past paced's first steps, which all refresh.
 
     def __call__(self) -> None:
@@ -77,7 +84,8 @@ def _compare(x: np.ndarray, names: list[str], rounds: int) -> None:
                 OPTIMIZERS[k],
                 noise if k == FULL_RANK else grad,
                 noise,
-                -1 if STATE_FIRST in k else 1,
+                order=-1 if STATE_FIRST in k else 1,
+                steps=1 if k in SLOW else PERIOD,
             )
             for k in names
         }
@@ -114,7 +122,7 @@ def _whitened_in_float64(x: np.ndarray) -> np.ndarray:
 
 def gpt2() -> None:
     x = gradients.gpt2()
-    _compare(x, list(OPTIMIZERS), rounds=3)
+    _compare(x, list(OPTIMIZERS), rounds=5)
     print()
     for piece, exact, y in (
         (hh.scale_by_newton_schulz, _newton_schulz_in_float64, x),
