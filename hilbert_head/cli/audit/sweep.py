@@ -46,7 +46,8 @@ def sweep(rows: np.ndarray) -> Sweep:
     )
     best = np.full((len(blocks), 2, size), -np.inf)
     pairs = list(itertools.combinations_with_replacement(range(len(blocks)), 2))
-    for p, q in tqdm(pairs, "Comparing all rows", unit="tile", delay=2, mininterval=1, leave=False):
+    # The bar erases itself, which only a terminal can show. `disable=None` keeps it out of logs.
+    for p, q in tqdm(pairs, "Comparing all rows", unit="tile", delay=2, leave=False, disable=None):
         for block, found in zip((p, q), _extremes(*blocks[p], *blocks[q]), strict=True):
             best[block] = np.maximum(best[block], found)
     near, far = best.swapaxes(0, 1).reshape(2, -1)[:, : len(rows)]
