@@ -46,7 +46,7 @@ def _objection(store: Store, config: dict[str, Any], tree: Survey) -> str | None
         if names.is_inside_head(_leaf(name)) and not is_numbered(name):
             return f"{name} is in the shard {file}. Give that, or the folder"
     if kinds and not re.search(_MAKES_LOGITS, kinds):
-        return f"a {kinds:.80} has no language-model head, being a classifier or a bare body"
+        return f"its architectures are {kinds:.80}, so it is a classifier or a bare body"
     if declared is False:
         return "config.json says that it is not tied, so it is a draft model or a part of one"
     if declared or (kinds and not store.elsewhere):  # Transformers leaves out a tie, its default.
