@@ -22,6 +22,7 @@ from hilbert_head.cli.files import InputError, cache_folder
 PARTS = {
     "summary": tables.summary,
     **{name: functools.partial(tables.setting, name=name) for name in protocol.SETTINGS},
+    "rates": tables.rates,
     "ablations": tables.ablations,
     "failures": tables.failures,
     "refit": tables.refit,

@@ -10,6 +10,10 @@ def _rates(middle: float, factor: float) -> Axis:
     return Axis("rate", tuple(float(f"{middle * factor**i:.3g}") for i in range(-8, 9)), 8)
 
 
+def untuned(rate: float, axes: Sequence[Axis]) -> Options:
+    return {"rate": rate} | {axis.name: axis.values[axis.start] for axis in axes}
+
+
 def tune(
     loss: Callable[[Options], float], rate: float, axes: Sequence[Axis], budget: int
 ) -> Options:
@@ -17,7 +21,7 @@ def tune(
 
     Along an axis it goes on while the loss falls, but leaves a run for each axis not yet tried.
     """
-    best = {"rate": rate} | {axis.name: axis.values[axis.start] for axis in axes}
+    best = untuned(rate, axes)
     tried = {tuple(best.values()): loss(best)}
 
     def walk(axis: Axis, direction: int, most: int) -> bool:

@@ -102,6 +102,12 @@ class Study:
         options = self.options(name, arm)
         return [self.run(name, _ARMS[arm].head, options, s) for s in self.settings[name].seeds]
 
+    def at_rate(self, name: str, arm_name: str, factor: float) -> Record:
+        """A tuning run at `factor` times AdamW's tuned rate, with the other options untuned."""
+        arm, rate = _ARMS[arm_name], factor * self.options(name, "adamw")["rate"]
+        options = search.untuned(float(f"{rate:.3g}"), arm.axes) | dict(arm.fixed)
+        return self.run(name, arm.head, options, protocol.TUNING_SEED)
+
     def stressed(self, arm: str, failure: str, *, clipped: bool) -> list[Record]:
         head, options = _ARMS[arm].head, self.options("code", arm)
         seeds = protocol.STRESS_SEEDS

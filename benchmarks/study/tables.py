@@ -1,5 +1,6 @@
 """The study's tables. Each row asks for its runs, and so trains those that are missing."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 
@@ -86,6 +87,22 @@ def summary(study: Study) -> None:
     header += ["Widest step, times narrower", "`carry=False` against `paced`"]
     names = [name for name in study.settings if name != "large" or study.shards or study.stored]
     _print(header, ((study.settings[name].title, lambda name=name: row(name)) for name in names))
+
+
+def rates(study: Study) -> None:
+    factors = (0.5, 1, 2)
+
+    def row(name: str, arm: str) -> list[object]:
+        return [f"{study.at_rate(name, arm, factor)['loss']:.3f}" for factor in factors]
+
+    _print(
+        ["Loss on the tuning text", *(f"{factor} × AdamW's rate" for factor in factors)],
+        (
+            (f"{study.settings[name].title}, {title}", functools.partial(row, name, arm))
+            for name in ("code", "wide")
+            for arm, title in (("adamw", "AdamW"), ("paced-tuned", "`paced`"))
+        ),
+    )
 
 
 def failures(study: Study) -> None:

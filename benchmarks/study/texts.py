@@ -34,7 +34,7 @@ def _files(kind: str) -> list[str]:
         return [str(path) for path in data.standard_library() if path.stat().st_size]
     found = sorted(Path("/usr/share/doc").glob("linux-doc-*/Documentation/**/*.rst.gz"))
     if not found:
-        raise SystemExit("The prose comes from Debian's linux-doc: apt-get install linux-doc")
+        raise SystemExit("The prose is Debian's linux-doc: apt-get install linux-doc-6.1=6.1.176-1")
     return [str(path) for path in found if "translations" not in path.parts]
 
 

@@ -12,7 +12,7 @@ import reference as ref
 
 from benchmarks.study import __main__ as command
 from benchmarks.study import heads, protocol, runs, search, soap
-from benchmarks.study.records import Records
+from benchmarks.study.records import RESULTS, Records
 from benchmarks.study.study import Study
 
 SMALL = {"vocab_size": 128, "steps": 4, "batch_size": 8, "context": 8, "dtype": "float32"}
@@ -72,6 +72,18 @@ def test_every_arm_gets_the_same_budget_and_tries_every_option(arm, budget):
     assert search.tune(loss, 0.01, axes, budget)["rate"] == 0.02
     assert len(tried) == budget
     assert all(len({options[axis.name] for options in tried}) > 1 for axis in axes)
+
+
+def test_the_table_of_rates_reads_the_searches_own_runs():
+    study = Study(Records(RESULTS), Path("unused"), stored=True)
+    best = study.options("code", "adamw")["rate"]
+    study.options("code", "paced-tuned")
+    searched = list(study.records.used.values())
+    for arm, head in [("adamw", "adamw"), ("paced-tuned", "paced")]:
+        for factor in (0.5, 1, 2):
+            found = study.at_rate("code", arm, factor)
+            assert found in searched
+            assert (found["run"]["head"], found["run"]["options"]["rate"]) == (head, factor * best)
 
 
 def test_soap_is_adam_in_the_eigenbasis():
