@@ -47,11 +47,11 @@ def _one_pass(rate: optax.Schedule, tied: bool) -> Optimizer:
         return products.matmul(lax.reduce_precision(a, 8, 7), lax.reduce_precision(b, 8, 7))
 
     def update(*args: Any) -> Any:
-        with mock.patch.object(products, "one_pass", rounded):
-            jax.clear_caches()  # No trace with the other product may be reused, either way.
-            found = tx.update(*args)
-        jax.clear_caches()
-        return found
+        # Every product names its own precision. But JAX keys its traces by the default, so with
+        # another one, no trace with the other product is reused.
+        apart = jax.default_matmul_precision("bfloat16")
+        with apart, mock.patch.object(products, "one_pass", rounded):
+            return tx.update(*args)
 
     tx = _paced(rate, tied)
     return Optimizer(tx.init, update)

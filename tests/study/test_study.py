@@ -86,6 +86,25 @@ def test_the_table_of_rates_reads_the_searches_own_runs():
             assert (found["run"]["head"], found["run"]["options"]["rate"]) == (head, factor * best)
 
 
+def test_the_one_pass_arm_is_traced_once_and_rounds_only_its_own_products():
+    grad, traces = {"lm_head": {"kernel": ref.momentum().T}}, []
+
+    def steps(head):
+        tx = heads._HEADS[head](lambda _: 0.01, False)
+
+        @jax.jit
+        def step(grad):
+            traces.append(head)
+            return tx.update(grad, tx.init(grad), grad)[0]["lm_head"]["kernel"]
+
+        return [step(grad) for _ in range(3)][-1]
+
+    before, rounded, after = map(steps, ["paced", "one_pass", "paced"])
+    assert traces == ["paced", "one_pass", "paced"]
+    np.testing.assert_array_equal(before, after)
+    assert 1e-4 < ref.error(rounded, np.asarray(before, "float64")) < 0.05
+
+
 def test_soap_is_adam_in_the_eigenbasis():
     grads = [ref.momentum()[i::3].T[:, :1365].astype("float64") for i in range(3)]
     basis = np.linalg.eigh(grads[0] @ grads[0].T)[1]
