@@ -126,11 +126,11 @@ def failures(study: Study) -> None:
 
 
 def refit(study: Study) -> None:
-    def row(arm: str) -> list[object]:
-        run = study.refitted(arm)
+    def row() -> list[object]:
+        run = study.refitted("adamw")
         return [f"{run['loss']:.3f}", f"{run['refit_loss']:.3f}", run["pull"]]
 
     _print(
         ["Body trained under", "Loss", "With the head refitted", "Pull"],
-        ((protocol.ARMS[arm].title, lambda arm=arm: row(arm)) for arm in protocol.MAIN[:2]),
+        [(protocol.ARMS["adamw"].title, row)],
     )
