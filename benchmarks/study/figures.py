@@ -29,9 +29,9 @@ def draw(study: Study) -> None:
                 gap = tables.interval(tables.values(runs, "loss") - tables.values(base, "loss"))
                 width = (tables.values(runs, "diameter") / tables.values(base, "diameter")).mean()
                 points.setdefault(setting.title, {})[arm] = width, *gap
-    rows = -(-len(points) // 3)
-    fig = Figure(figsize=(9, 2.4 * rows + 1), layout="constrained")
-    axes, handles = fig.subplots(rows, min(len(points), 3), sharex=True, squeeze=False).ravel(), {}
+    rows = -(-len(points) // 4)
+    fig = Figure(figsize=(11, 2.4 * rows + 1), layout="constrained")
+    axes, handles = fig.subplots(rows, min(len(points), 4), sharex=True, squeeze=False).ravel(), {}
     for ax, (title, arms) in zip(axes, points.items(), strict=False):
         ax.axhline(0, color="silver", zorder=0)
         for arm, (x, y, error) in arms.items():
@@ -39,7 +39,7 @@ def draw(study: Study) -> None:
             label = protocol.ARMS[arm].title.replace("`", "")
             handles[label] = ax.errorbar(x, y, error, color=color, marker=marker, ms=5, lw=1, ls="")
         ax.set(title=title, xscale="log")
-        ax.set_xticks([1 / 16, 1 / 4, 1, 2], ["1/16", "1/4", "1", "2"])
+        ax.set_xticks([1 / 8, 1 / 4, 1 / 2, 1, 2, 4], ["1/8", "1/4", "1/2", "1", "2", "4"])
         ax.minorticks_off()
         ax.tick_params(labelbottom=True)
     for ax in axes[len(points) :]:
