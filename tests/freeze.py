@@ -12,12 +12,15 @@ import pickle
 import re
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
 import numpy as np
+import optax
+import orbax.checkpoint as ocp
 import reference as ref
-from flax import serialization
+from flax import nnx, serialization
 
 import hilbert_head as hh
 
@@ -35,7 +38,15 @@ _VARIANTS = [
     ("rownorm", _DECAYED),
     ("monitor_geometry", {"exact_every": 2}),
     ("normalize_diameter", {"exact": True}),
+    ("paced", _DECAYED | {"beta": 0.5, "clip": 2.0}),
+    ("paced", {"learning_rate": 0.1, "carry": False}),
+    ("paced", {"learning_rate": 0.1, "mu_dtype": "bfloat16", "center": False, "vocab_size": 270}),
+    ("limit_diameter", {"max_diameter": 1e-4}),
+    ("limit_diameter", {"max_diameter": 1e-4, "carry": False}),
+    ("scale_by_running_gram", {"decay": 0.5, "damping": 0.01, "every": 2}),
 ]
+MODELS = ("untied", "tied", "model_labels")
+WIDE = [("paced", {"learning_rate": 0.1}), ("scale_by_running_gram", {})]
 
 
 def gradient(step):
@@ -50,6 +61,60 @@ def transformation(name, options):
 
 def heads(options, step):
     return {"kernel": gradient(step)["kernel"]} if "vocab_size" in options else gradient(step)
+
+
+def model_gradient(name, step):
+    x = gradient(step)["kernel"]
+    body = {"embed": {"embedding": x.T[::-1]}, "mlp": {"kernel": x[:, :32], "bias": x[0, :32]}}
+    return body if name == "tied" else body | {"lm_head": {"kernel": x}}
+
+
+def model_optimizer(name):
+    if name != "model_labels":
+        return hh.with_paced_head(optax.adamw(0.01), 0.01, weight_decay=0.1)
+    others = {label: optax.adam(0.01) for label in ("embedding", "matrix", "other")}
+    return optax.partition(others | {"head": hh.paced(0.01)}, hh.model_labels)
+
+
+def labels_of_real_trees():
+    """What `model_labels` gives for each real codebase's tree."""
+    found = {}
+    for model in ref.trees():
+        params = {path: np.zeros(shape) for path, shape in model["params"].items()}
+        found[model["source"]] = hh.model_labels(params)
+    return found
+
+
+class Nnx(nnx.Module):
+    def __init__(self):
+        self.embed = nnx.Embed(272, 8, rngs=nnx.Rngs(0))
+        self.lm_head = nnx.Linear(8, 272, rngs=nnx.Rngs(1))
+
+
+def nnx_job():
+    model = Nnx()
+    return model, nnx.Optimizer(model, model_optimizer("untied"), wrt=nnx.Param)
+
+
+def nnx_step(model, optimizer):
+    def loss(model):
+        tokens = np.arange(64)
+        logits = model.lm_head(model.embed(tokens))
+        return optax.softmax_cross_entropy_with_integer_labels(logits, 7 * tokens % 50).mean()
+
+    optimizer.update(model, nnx.grad(loss)(model))
+
+
+def wide_results(name, options):
+    """A sample of ten updates of a full-rank 4096 × 512 head, and of its last preconditioner."""
+    x = ref.unit(np.concatenate(np.split(ref.widened(2048), 4, axis=1)))
+    grads = ref.bursts(x + ref.gaussian(*x.shape) * np.geomspace(1, 0.01, 512), 10)
+    tx = transformation(name, options | {"vocab_axis": 0})
+    state, update, sample = tx.init(grads[0]), jax.jit(tx.update), []
+    for grad in grads:
+        step, state = update(grad, state)
+        sample.append(step[::512])
+    return np.stack([*sample, state.preconditioner[0][::64]])
 
 
 def signature(name):
@@ -73,19 +138,46 @@ def _cases():
     yield from _VARIANTS
 
 
-def _freeze_library(folder):
-    cases, states, stored = list(_cases()), [], {}
-    for i, (name, options) in enumerate(cases):
-        tx, params = transformation(name, options), heads(options, 9)
+def _save(folder, tree):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder, tree)
+
+
+def _freeze_states(stem, jobs):
+    """Each job's state after two steps, in three formats, and what its third step gives."""
+    states, stored = [], {}
+    for i, (tx, gradient_at) in enumerate(jobs):
+        params = gradient_at(9)
         state = tx.init(params)
         for step in range(2):
-            state = tx.update(heads(options, step), state, params)[1]
+            state = tx.update(gradient_at(step), state, params)[1]
         states.append(jax.device_get(state))
-        update, after = tx.update(heads(options, 2), state, params)
+        update, after = tx.update(gradient_at(2), state, params)
         stored[str(i)] = {"state": state, "update": update, "after": after}
-    (folder / "states.msgpack").write_bytes(serialization.to_bytes(stored))
-    (folder / "states.pickle").write_bytes(pickle.dumps(states))
-    return {"cases": cases, "signatures": {name: signature(name) for name in FUNCTIONS}}
+    stem.with_suffix(".msgpack").write_bytes(serialization.to_bytes(stored))
+    stem.with_suffix(".pickle").write_bytes(pickle.dumps(states))
+    _save(stem.with_suffix(".orbax"), states)
+
+
+def _freeze_library(folder):
+    cases = list(_cases())
+    _freeze_states(folder / "states", [(transformation(*c), partial(heads, c[1])) for c in cases])
+    jobs = [(model_optimizer(name), partial(model_gradient, name)) for name in MODELS]
+    _freeze_states(folder / "models", jobs)
+    np.savez(folder / "wide.npz", **{name: wide_results(name, options) for name, options in WIDE})
+
+    model, optimizer = nnx_job()
+    for _ in range(2):
+        nnx_step(model, optimizer)
+    _save(folder / "nnx.orbax", {"model": nnx.state(model), "optimizer": nnx.state(optimizer)})
+    nnx_step(model, optimizer)
+    np.save(folder / "nnx_next_head.npy", model.lm_head.kernel[...])
+    return {
+        "cases": cases,
+        "signatures": {name: signature(name) for name in FUNCTIONS},
+        "classes": {name: getattr(hh, name)._fields for name in hh.__all__ if not name.islower()},
+        "labels": labels_of_real_trees(),
+    }
 
 
 def _freeze_commands(folder):
@@ -93,12 +185,13 @@ def _freeze_commands(folder):
 
     shutil.copy(Path(hh.__file__).parents[1] / "docs/method.md", folder / "corpus.txt")
     os.chdir(folder)
-    assert cli.main(RUN.split()) == 0
+    assert cli.main([*RUN.split(), "--head", "paced"]) == 0
     shutil.rmtree("run/checkpoints/10")
-    for marker in Path("run").rglob("commit_success.txt"):
+    for marker in Path().rglob("commit_success.txt"):
         marker.write_text("")  # Orbax writes an absolute path here, and never reads it.
     os.environ["COLUMNS"] = "200"
-    return {"flags": {command: flags(command) for command in ("train", "compare", "inspect")}}
+    commands = ("train", "compare", "inspect")
+    return {"flags": {name: flags(name) for name in commands}, "run_flags": ["--head", "paced"]}
 
 
 if __name__ == "__main__":

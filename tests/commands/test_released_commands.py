@@ -28,7 +28,9 @@ def test_flags_remain(release, monkeypatch):
 def test_a_run_resumes_to_the_same_end(release, command):
     """Repeating the first command also shows that no default has changed."""
     shutil.copytree(release, ".", dirs_exist_ok=True)
-    flags = ["--config", "demo", "--adamw.weight-decay", "0.1"] if command == freeze.RUN else []
+    own = json.loads((release / "interface.json").read_text()).get("run_flags", [])
+    defaults = ["--config", "demo", "--adamw.weight-decay", "0.1", *own]
+    flags = defaults if command == freeze.RUN else []
     assert cli.main([*command.split(), *flags, "--resume"]) == 0
     assert Path("run/checkpoints/10").is_dir()
     found, wanted = last_record(Path("run")), last_record(release / "run")
