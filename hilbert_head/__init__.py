@@ -1,6 +1,8 @@
-"""Optax transformations that bound how far a step of the language-model head moves any log-odds."""
+"""Optax transformations that bound how far a language-model head's update moves any log-odds."""
 
 from hilbert_head._geometry.pairs import Pair
+from hilbert_head._hilbert import hilbert, normalize_diameter, separate_rows
+from hilbert_head._limit import limit_diameter
 from hilbert_head._measure import (
     closest_pair,
     diameter,
@@ -11,8 +13,11 @@ from hilbert_head._measure import (
     maximize_separation,
 )
 from hilbert_head._monitor import MonitorState, monitor_geometry, read_geometry
-from hilbert_head._optimizers import hilbert, paced, rownorm
+from hilbert_head._newton_schulz import scale_by_newton_schulz
+from hilbert_head._paced import paced
 from hilbert_head._routing import FoundHead, find_head, head_labels, model_labels
+from hilbert_head._row_rms import scale_by_row_rms
+from hilbert_head._rownorm import center_rows, normalize_rows, rownorm
 from hilbert_head._state import (
     HilbertState,
     LimitDiameterState,
@@ -22,16 +27,7 @@ from hilbert_head._state import (
     RunningGramState,
     SeparateRowsState,
 )
-from hilbert_head._transforms import (
-    center_rows,
-    limit_diameter,
-    normalize_diameter,
-    normalize_rows,
-    scale_by_newton_schulz,
-    scale_by_row_rms,
-    scale_by_running_gram,
-    separate_rows,
-)
+from hilbert_head._whitening import scale_by_running_gram
 from hilbert_head._whole_model import with_paced_head
 
 __all__ = [

@@ -1,14 +1,15 @@
 """Measurements of one matrix. All work under `jit` and `vmap`, on any sharding. None holds V²."""
 
 import jax.numpy as jnp
+import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from hilbert_head._docstrings import shared_args
 from hilbert_head._geometry import bound, hilbert, pairs, separation
 from hilbert_head._geometry.pairs import Pair
-from hilbert_head._geometry.step import Needs
-from hilbert_head._lift.head import Head, Layout, compute_dtype
+from hilbert_head._head import Head, Layout, compute_dtype
+from hilbert_head._rows import Rows
+from hilbert_head._sharding import map_by_token, measure_by_token
 from hilbert_head._tree.paths import Leaf
 
 
@@ -19,7 +20,6 @@ def _head(x: ArrayLike, vocab_axis: int, vocab_size: int | None, replicated: boo
     return Layout(vocab_axis, vocab_size, replicated).head(Leaf("", x))
 
 
-@shared_args
 def farthest_pair(
     x: ArrayLike, *, vocab_axis: int, vocab_size: int | None = None, replicated: bool = False
 ) -> Pair:
@@ -29,17 +29,18 @@ def farthest_pair(
 
     Args:
         x: A matrix.
-        {matrix layout}
+        vocab_axis: The axis that holds the tokens.
+        vocab_size: Rows from here on are padding. They count in no statistic.
+        replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
     >>> distance, i, j = hh.farthest_pair(jnp.array([[0.0], [1.0], [5.0]]), vocab_axis=0)
     >>> float(distance), int(i), int(j)
     (5.0, 0, 2)
     """
     head = _head(x, vocab_axis, vocab_size, replicated)
-    return head.measure(pairs.extreme_pair, Needs.INDEXING, sign=pairs.FARTHEST)
+    return head.measure(_farthest)
 
 
-@shared_args
 def closest_pair(
     x: ArrayLike, *, vocab_axis: int, vocab_size: int | None = None, replicated: bool = False
 ) -> Pair:
@@ -49,17 +50,18 @@ def closest_pair(
 
     Args:
         x: A matrix.
-        {matrix layout}
+        vocab_axis: The axis that holds the tokens.
+        vocab_size: Rows from here on are padding. They count in no statistic.
+        replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
     >>> distance, i, j = hh.closest_pair(jnp.array([[0.0], [1.0], [5.0]]), vocab_axis=0)
     >>> float(distance), int(i), int(j)
     (1.0, 0, 1)
     """
     head = _head(x, vocab_axis, vocab_size, replicated)
-    return head.measure(pairs.extreme_pair, Needs.INDEXING, sign=pairs.CLOSEST)
+    return head.measure(_closest)
 
 
-@shared_args
 def diameter(
     x: ArrayLike, *, vocab_axis: int, vocab_size: int | None = None, replicated: bool = False
 ) -> Array:
@@ -67,7 +69,9 @@ def diameter(
 
     Args:
         x: A matrix.
-        {matrix layout}
+        vocab_axis: The axis that holds the tokens.
+        vocab_size: Rows from here on are padding. They count in no statistic.
+        replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
     >>> float(hh.diameter(jnp.array([[0.0, 0.0], [3.0, 4.0]]), vocab_axis=0))
     5.0
@@ -75,7 +79,6 @@ def diameter(
     return farthest_pair(x, vocab_axis=vocab_axis, vocab_size=vocab_size, replicated=replicated)[0]
 
 
-@shared_args
 def diameter_bound(
     x: ArrayLike, *, vocab_axis: int, vocab_size: int | None = None, replicated: bool = False
 ) -> Array:
@@ -83,13 +86,15 @@ def diameter_bound(
 
     Args:
         x: A matrix.
-        {matrix layout}
+        vocab_axis: The axis that holds the tokens.
+        vocab_size: Rows from here on are padding. They count in no statistic.
+        replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
     >>> round(float(hh.diameter_bound(jnp.array([[0.0, 0.0], [3.0, 4.0]]), vocab_axis=0)), 3)
     5.0
     """
     head = _head(x, vocab_axis, vocab_size, replicated)
-    return head.measure(bound.diameter_bound, Needs.REDUCTIONS)
+    return head.measure(bound.diameter_bound)
 
 
 def hilbert_distance(logits_a: ArrayLike, logits_b: ArrayLike) -> Array:
@@ -113,7 +118,6 @@ def hilbert_distance(logits_a: ArrayLike, logits_b: ArrayLike) -> Array:
     return hilbert.distance(a.astype(compute_dtype(a)), b.astype(compute_dtype(b)))
 
 
-@shared_args
 def hilbert_rms(
     update: ArrayLike,
     hidden: ArrayLike,
@@ -125,9 +129,11 @@ def hilbert_rms(
     """The RMS, over hidden states, of the Hilbert distance that `update` causes.
 
     Args:
-        update: A step of the head.
+        update: An update of the head.
         hidden: Hidden states of shape (..., d).
-        {matrix layout}
+        vocab_axis: The axis that holds the tokens.
+        vocab_size: Rows from here on are padding. They count in no statistic.
+        replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
     >>> update, hidden = jnp.array([[1.0, 0.0], [-1.0, 0.0]]), jnp.array([[3.0, 9.0]])
     >>> float(hh.hilbert_rms(update, hidden, vocab_axis=0))
@@ -137,13 +143,12 @@ def hilbert_rms(
     if hidden.shape[-1:] != (head.width,) or hidden.size == 0:
         raise ValueError(
             f"hidden has shape {hidden.shape}, but with vocab_axis={vocab_axis} an update of shape "
-            f"{head.leaf.shape} needs at least one state of width {head.width}. "
+            f"{head.value.shape} needs at least one state of width {head.width}. "
             "Check vocab_axis."
         )
-    return head.measure(hilbert.rms, Needs.INDEXING, hidden=hidden)
+    return head.measure(_hilbert_rms, hidden=hidden)
 
 
-@shared_args
 def maximize_separation(
     x: ArrayLike, *, vocab_axis: int, vocab_size: int | None = None, replicated: bool = False
 ) -> Array:
@@ -154,10 +159,29 @@ def maximize_separation(
 
     Args:
         x: The rows to start from.
-        {matrix layout}
+        vocab_axis: The axis that holds the tokens.
+        vocab_size: Rows from here on are padding. They count in no statistic.
+        replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
     >>> square = hh.maximize_separation(jax.random.normal(jax.random.key(0), (4, 2)), vocab_axis=0)
     >>> round(float(hh.closest_pair(square, vocab_axis=0).distance), 3)
     0.707
     """
-    return _head(x, vocab_axis, vocab_size, replicated).run((separation.maximize,), {}, {})["x"]
+    head = _head(x, vocab_axis, vocab_size, replicated)
+    return head.apply(_maximize, optax.EmptyState(), {})[0]
+
+
+def _farthest(x: Array, rows: Rows) -> Pair:
+    return measure_by_token(pairs.farthest, x, rows)
+
+
+def _closest(x: Array, rows: Rows) -> Pair:
+    return measure_by_token(pairs.closest, x, rows)
+
+
+def _hilbert_rms(update: Array, rows: Rows, hidden: Array) -> Array:
+    return measure_by_token(hilbert.rms, update, rows, hidden=hidden)
+
+
+def _maximize(x: Array, state: optax.EmptyState, rows: Rows) -> tuple[Array, optax.EmptyState]:
+    return map_by_token(separation.maximize, rows.mask(x), rows), state

@@ -6,28 +6,28 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 
-from hilbert_head._docstrings import shared_args
-from hilbert_head._geometry import record
-from hilbert_head._lift import options
-from hilbert_head._lift.fields import Count, Largest, Smallest
-from hilbert_head._lift.head import Layout
-from hilbert_head._lift.loop import Transformation, lift
+from hilbert_head import _options
+from hilbert_head._branch import when
+from hilbert_head._geometry import bound, pairs
+from hilbert_head._head import Head, Layout
+from hilbert_head._rows import Rows
+from hilbert_head._sharding import measure_by_token
 from hilbert_head._state import LimitDiameterState, PacedState
+from hilbert_head._transform import Transformation, head_transform, zero_count, zero_figure
 
 
 class MonitorState(NamedTuple):
     """The state of `monitor_geometry`. Read it with `read_geometry`."""
 
-    count: Count  # type: ignore[assignment]
-    diameter_bound: Largest
-    exact_count: Count
-    diameter: Largest
-    closest: Smallest
+    count: Array  # type: ignore[assignment]
+    diameter_bound: Array
+    exact_count: Array
+    diameter: Array
+    closest: Array
 
 
-@shared_args
 def monitor_geometry(
     exact_every: int = 0,
     *,
@@ -41,7 +41,10 @@ def monitor_geometry(
 
     Args:
         exact_every: With n, steps 1, n + 1, ... also search for the farthest and closest pairs.
-        {layout}
+            A search has loops of unknown length, so on a GPU the host then waits on every step.
+        vocab_axis: The axis that holds the tokens. By default the leaf's name gives it.
+        vocab_size: Rows from here on are padding. They count in no statistic, and stay zero.
+        replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
     >>> tx = optax.chain(optax.sgd(0.5), hh.monitor_geometry(exact_every=100, vocab_axis=0))
     >>> grad = jnp.array([[0.0], [2.0], [8.0]])
@@ -49,10 +52,34 @@ def monitor_geometry(
     >>> {name: round(float(x), 3) for name, x in hh.read_geometry(state).items()}
     {'count': 1.0, 'diameter_bound': 4.0, 'exact_count': 1.0, 'diameter': 4.0, 'closest': 1.0}
     """
-    options.number("exact_every", exact_every, below=2**31, integer=True)
-    never = isinstance(exact_every, int) and exact_every == 0
-    steps = [record.upper_bound, *([] if never else [record.extremes(every=exact_every)])]
-    return lift(Layout(vocab_axis, vocab_size, replicated), *steps, state_class=MonitorState)
+    _options.number("exact_every", exact_every, below=2**31, integer=True)
+
+    def init(_: Head) -> MonitorState:
+        return MonitorState(zero_count(), zero_figure(), zero_count(), zero_figure(), zero_figure())
+
+    layout = Layout(vocab_axis, vocab_size, replicated)
+    return head_transform(init, _monitor_update, layout, every=exact_every)
+
+
+def _monitor_update(
+    update: Array, state: MonitorState, rows: Rows, *, every: Array | int
+) -> tuple[None, MonitorState]:
+    x = rows.mask(lax.stop_gradient(update))
+    state = state._replace(diameter_bound=bound.smallest_ball_bound(x, rows))
+    if isinstance(every, int) and every == 0:
+        return None, state
+    due = (every > 0) & ((state.count - 1) % jnp.maximum(every, 1) == 0)
+    last = jnp.stack([state.diameter, state.closest])
+    diameter, closest = measure_by_token(_extremes, x, rows, due=due, last=last)
+    exact_count = jnp.where(due, state.count, state.exact_count)
+    return None, state._replace(exact_count=exact_count, diameter=diameter, closest=closest)
+
+
+def _extremes(x: Array, rows: Rows, *, due: Array, last: Array) -> Array:
+    def search() -> Array:
+        return jnp.stack([pairs.farthest(x, rows).distance, pairs.closest(x, rows).distance])
+
+    return when(due, search, last)
 
 
 def _find(state: optax.OptState, *classes: type) -> list[Any]:
@@ -77,7 +104,8 @@ def read_geometry(state: optax.OptState) -> dict[str, Array]:
         From a monitor: `count`, the steps so far, and the last one's `diameter_bound`;
         `exact_count`, the step of the last exact search (0 if there was none), and the `diameter`
         and `closest` that it found. From the limits, the largest `cut_share`, the share of rows
-        that the last step cut, and `largest_debt`, the most steps that a row owes.
+        that the last step clipped, and `largest_debt`, the largest norm of a row's error-feedback
+        residual, in clipped updates.
     """
     monitors, limits = _find(state, MonitorState), _find(state, PacedState, LimitDiameterState)
     if len(monitors) > 1 or not monitors + limits:

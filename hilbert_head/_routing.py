@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from hilbert_head._lift import compat
+from hilbert_head import _compat
 from hilbert_head._tree import disputes
 from hilbert_head._tree.choice import choose
 from hilbert_head._tree.jobs import job
@@ -26,7 +26,7 @@ def label_tree(params: optax.Params, labels: list[str]) -> Any:
     def unboxed(node: Any) -> Any:
         return next(iter(jax.tree.leaves(node)), None)
 
-    return jax.tree.map(unboxed, with_leaves(params, labels), is_leaf=compat.is_opaque_box)
+    return jax.tree.map(unboxed, with_leaves(params, labels), is_leaf=_compat.is_opaque_box)
 
 
 def head_labels(params: optax.Params, *, head: str | Sequence[str] | None = None) -> Any:

@@ -1,62 +1,72 @@
-"""Optimizer state. Its classes, fields, shapes and dtypes are a stored format (docs/state.md)."""
+"""Optimizer state. Its classes, fields, shapes and dtypes are a stored format (docs/state.md).
 
-from typing import NamedTuple
+A stored state covers every head that the transformation was given. A rule sees the same class
+filled with the arrays of one head, which is why the fields of arrays are annotated loosely.
+"""
 
-from hilbert_head._lift.fields import Count, Largest, LikeHead, PerRow, Square
+from typing import Any, NamedTuple, TypeAlias
+
+from jax import Array
+
+LikeParams: TypeAlias = Any  # V × d arrays, in the parameters' tree and with their sharding.
+PerHead: TypeAlias = Any  # A plain tuple with an array for each head. A Flax box would not fit it.
+
+# The fields that are `LikeParams`. Every other field is `PerHead`, or one scalar for all heads.
+LIKE_PARAMS = ("momentum", "debt")
 
 
 class RowRmsState(NamedTuple):
     """The state of `scale_by_row_rms`."""
 
-    count: Count  # type: ignore[assignment]
-    row_rms: PerRow
+    count: Array  # type: ignore[assignment]
+    row_rms: PerHead
 
 
 class SeparateRowsState(NamedTuple):
     """The state of `separate_rows`."""
 
-    count: Count  # type: ignore[assignment]
+    count: Array  # type: ignore[assignment]
 
 
 class HilbertState(NamedTuple):
     """The state of `hilbert`."""
 
-    count: Count  # type: ignore[assignment]
-    momentum: LikeHead
-    row_rms: PerRow
+    count: Array  # type: ignore[assignment]
+    momentum: LikeParams
+    row_rms: PerHead
 
 
 class RowNormState(NamedTuple):
     """The state of `rownorm`."""
 
-    count: Count  # type: ignore[assignment]
-    momentum: LikeHead
+    count: Array  # type: ignore[assignment]
+    momentum: LikeParams
 
 
 class RunningGramState(NamedTuple):
     """The state of `scale_by_running_gram`."""
 
-    count: Count  # type: ignore[assignment]
-    gram: Square
-    preconditioner: Square
+    count: Array  # type: ignore[assignment]
+    gram: PerHead
+    preconditioner: PerHead
 
 
 class LimitDiameterState(NamedTuple):
-    """The state of `limit_diameter`. Without `carry`, `debt` is None."""
+    """The state of `limit_diameter`. `debt` is the error-feedback residual, or None."""
 
-    count: Count  # type: ignore[assignment]
-    debt: LikeHead
-    cut_share: Largest
-    largest_debt: Largest
+    count: Array  # type: ignore[assignment]
+    debt: LikeParams
+    cut_share: Array
+    largest_debt: Array
 
 
 class PacedState(NamedTuple):
-    """The state of `paced`. Without `carry`, `debt` is None."""
+    """The state of `paced`. `debt` is the error-feedback residual, or None without `carry`."""
 
-    count: Count  # type: ignore[assignment]
-    row_rms: PerRow
-    gram: Square
-    preconditioner: Square
-    debt: LikeHead
-    cut_share: Largest
-    largest_debt: Largest
+    count: Array  # type: ignore[assignment]
+    row_rms: PerHead
+    gram: PerHead
+    preconditioner: PerHead
+    debt: LikeParams
+    cut_share: Array
+    largest_debt: Array

@@ -5,9 +5,9 @@ from typing import Any
 
 import optax
 
-from hilbert_head._lift.loop import Transformation
-from hilbert_head._optimizers import paced
+from hilbert_head._paced import paced
 from hilbert_head._routing import label_tree
+from hilbert_head._transform import Transformation
 from hilbert_head._tree.choice import choose_unmasked
 from hilbert_head._tree.paths import Leaf, masked_leaves, named_leaves
 from hilbert_head._tree.survey import Survey, survey
@@ -38,25 +38,25 @@ def with_paced_head(
 ) -> Transformation:
     """`paced` on the head, and `body` on everything else.
 
-    It reads the whole tree, so it finds the head's axis, and turns centring off for a tied table.
+    It reads the whole tree to find the head's axis, and turns centring off for a tied embedding.
     `body` never sees the head: chain global clipping before this, and pass the head's own
     `weight_decay`. The state is that of `optax.partition`, with groups "head" and "body".
 
     Args:
         body: The optimizer that the model had.
-        learning_rate: The rate or schedule that AdamW would have on the head.
+        learning_rate: The learning rate or schedule that AdamW would have on the head.
         head: The head's path, or several. By default it is searched for.
         options: Keywords for `paced`.
 
     >>> tx = hh.with_paced_head(optax.adamw(0.01), 0.01)
     >>> params = {"embed": {"embedding": jnp.eye(9, 4)}, "lm_head": {"kernel": jnp.eye(4, 9)}}
-    >>> step, state = tx.update(params, tx.init(params), params)
-    >>> bool(hh.diameter(step["lm_head"]["kernel"], vocab_axis=1) <= 2 * 4**0.5 * 0.01)
+    >>> updates, state = tx.update(params, tx.init(params), params)
+    >>> bool(hh.diameter(updates["lm_head"]["kernel"], vocab_axis=1) <= 2 * 4**0.5 * 0.01)
     True
     """
     if not (hasattr(body, "init") and hasattr(body, "update")):
         raise TypeError(f"body must be an optimizer, such as optax.adamw(3e-3), but is {body!r}.")
-    paced(learning_rate, **options)  # Refuses a bad option now.
+    paced(learning_rate, **options)  # A bad option should raise now, and not at `init`.
 
     def routed(params: optax.Params) -> Transformation:
         tree = survey(named_leaves(params))

@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hilbert_head._geometry import rows
-from hilbert_head._geometry.block import RowBlock, tiles
-from hilbert_head._geometry.products import matmul
+from hilbert_head import _matmul
+from hilbert_head._geometry.tiles import tiles
+from hilbert_head._numerics import reciprocal, safe_sqrt
+from hilbert_head._rows import Rows
 
 TILE = 256
 _NO_PAIR = -1e4  # Below any ±log d², yet finite, so that differences of it are zero.
@@ -39,7 +40,7 @@ def squared_distances(a: Array, a_tokens: Array, b: Array, b_tokens: Array) -> t
     floor = jnp.finfo(a.dtype).eps * size + 1e-20
     real = (a_tokens[:, None] >= 0) & (b_tokens >= 0) & (a_tokens[:, None] != b_tokens)
     # The other entries are 1, since dividing by a tiny number has no finite derivative.
-    return jnp.where(real, jnp.maximum(size - 2 * matmul(a, b.T), floor), 1), real
+    return jnp.where(real, jnp.maximum(size - 2 * _matmul.full(a, b.T), floor), 1), real
 
 
 def tile_field(a: Array, b: Array, squared: Array, real: Array, sharpness: Array) -> Field:
@@ -51,7 +52,7 @@ def tile_field(a: Array, b: Array, squared: Array, real: Array, sharpness: Array
         extreme = scores.max(axis=1)
         weights = jnp.where(real, jnp.exp(sharpness * (scores - extreme[:, None])), 0)
         pull = weights / squared
-        return Side(extreme, weights.sum(1), pull.sum(1)[:, None] * a - matmul(pull, b))
+        return Side(extreme, weights.sum(1), pull.sum(1)[:, None] * a - _matmul.full(pull, b))
 
     return Field(side(-1), side(1))
 
@@ -63,9 +64,9 @@ def _merge(old: Side, new: Side, sharpness: Array) -> Side:
     return Side(extreme, u * old.mass + v * new.mass, force)
 
 
-def _all_pairs_field(y: Array, block: RowBlock, sharpness: Array) -> Field:
+def _all_pairs_field(y: Array, rows: Rows, sharpness: Array) -> Field:
     size = min(TILE, len(y))
-    ours = (tiles(y, size), tiles(block.tokens, size, -1))
+    ours = (tiles(y, size), tiles(rows.tokens, size, -1))
 
     def meet(field: Field, a: tuple[Array, ...], b: tuple[Array, ...]) -> Field:
         new = tile_field(a[0], b[0], *squared_distances(*a, *b), sharpness)
@@ -77,21 +78,21 @@ def _all_pairs_field(y: Array, block: RowBlock, sharpness: Array) -> Field:
         def sweep(item: tuple[Field, tuple[Array, ...]]) -> Field:
             return lax.scan(lambda f, b: (meet(f, item[1], b), None), item[0], theirs)[0]
 
-        return lax.map(sweep, (field, ours)), block.pass_on(theirs)
+        return lax.map(sweep, (field, ours)), rows.devices.pass_on(theirs)
 
     zeros = jnp.zeros(ours[1].shape, y.dtype)
     empty = Side(zeros + _NO_PAIR, zeros, jnp.zeros_like(ours[0]))
-    field = lax.fori_loop(0, block.devices, hop, (Field(empty, empty), ours))[0]
+    field = lax.fori_loop(0, rows.devices.size, hop, (Field(empty, empty), ours))[0]
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: len(y)], field)
 
 
-def gradient(field: Field, block: RowBlock, sharpness: Array) -> tuple[Array, Array]:
+def gradient(field: Field, rows: Rows, sharpness: Array) -> tuple[Array, Array]:
     """log(closest / farthest) over the pairs in `field`, and the direction that raises it."""
 
     def reduce(side: Side) -> tuple[Array, Array]:
-        extreme = block.all_max(side.extreme.max())
+        extreme = rows.devices.max(side.extreme.max())
         weight = jnp.exp(sharpness * (side.extreme - extreme))
-        weight *= rows.reciprocal(block.all_sum(jnp.sum(weight * side.mass)))
+        weight *= reciprocal(rows.devices.sum(jnp.sum(weight * side.mass)))
         return extreme, weight[:, None] * side.force
 
     (near, push), (far, pull) = reduce(field.near), reduce(field.far)
@@ -100,7 +101,7 @@ def gradient(field: Field, block: RowBlock, sharpness: Array) -> tuple[Array, Ar
 
 def ascend(
     y: Array,
-    block: RowBlock,
+    rows: Rows,
     project: Callable[[Array], Array],
     rates: Array,
     sharpnesses: Array,
@@ -113,12 +114,12 @@ def ascend(
     def step(carry: Any, knobs: tuple[Array, Array]) -> tuple[Any, None]:
         y, momentum, power, best, best_score = carry
         rate, sharpness = knobs
-        score, g = gradient(_all_pairs_field(y, block, sharpness), block, sharpness)
+        score, g = gradient(_all_pairs_field(y, rows, sharpness), rows, sharpness)
         best, best_score = jnp.where(score > best_score, y, best), jnp.maximum(score, best_score)
         momentum = 0.8 * momentum + 0.2 * g
         power = 0.95 * power + 0.05 * jnp.sum(g * g, axis=1, keepdims=True)
         # The floor keeps rows that are in no extreme pair from wandering at full speed.
-        speed = rate * rows.reciprocal(rows.root(power + 1e-6 * block.all_max(power.max())))
+        speed = rate * reciprocal(safe_sqrt(power + 1e-6 * rows.devices.max(power.max())))
         return (project(y + speed * momentum), momentum, power, best, best_score), None
 
     start = (y, jnp.zeros_like(y), jnp.zeros_like(y[:, :1]), y, jnp.array(-jnp.inf, y.dtype))
@@ -126,9 +127,9 @@ def ascend(
     return best, best_score
 
 
-def log_ratio(y: Array, block: RowBlock) -> Array:
+def log_ratio(y: Array, rows: Rows) -> Array:
     """log(closest / farthest) over all pairs, as the ascent sees it."""
     one = jnp.ones((), y.dtype)
-    score = gradient(_all_pairs_field(y, block, one), block, one)[0]
+    score = gradient(_all_pairs_field(y, rows, one), rows, one)[0]
     # Coincident rows all lie at the floor of `squared_distances`, which would pass for a simplex.
-    return jnp.where(rows.is_flat(y, block, jnp.finfo(y.dtype).eps), -jnp.inf, score)
+    return jnp.where(rows.are_equal(y, jnp.finfo(y.dtype).eps), -jnp.inf, score)

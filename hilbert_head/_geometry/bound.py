@@ -6,10 +6,22 @@ For any centre, the two largest distances from it sum to at least the diameter.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from hilbert_head._geometry import rows
-from hilbert_head._geometry.block import RowBlock
+from hilbert_head._branch import when
+from hilbert_head._margins import norm_error
+from hilbert_head._numerics import reciprocal, unit_scale
+from hilbert_head._rows import Rows
+
+# `hilbert` keeps its own bound at least 0.39% below the learning rate, so a bound that is this
+# tight is within the learning rate too.
+_TOLERANCE, _MAX_ROUNDS = 0.003, 200
+
+
+class _Weighing(NamedTuple):
+    logits: Array  # Of the rows' weights.
+    squares: Array  # Each row's squared distance from the weighted mean.
+    variance: Array
 
 
 class Ball(NamedTuple):
@@ -20,31 +32,28 @@ class Ball(NamedTuple):
     bound: Array
 
 
-def slack(width: int, dtype: jnp.dtype) -> float:
-    """The relative error allowed for in a sum of one row's squares."""
-    return (8 + width**0.5) * float(jnp.finfo(dtype).eps)
-
-
-def _largest(values: Array, block: RowBlock) -> tuple[Array, Array]:
+def _largest(values: Array, rows: Rows) -> tuple[Array, Array]:
     """The largest value, and an (n,) mask that is true at just one row that has it."""
-    top = block.all_max(values.max())
-    first = block.all_min(jnp.where(values == top, block.index, block.height).min())
-    return top, block.index == first
+    top = rows.devices.max(values.max())
+    first = rows.devices.min(jnp.where(values == top, rows.index, rows.height).min())
+    return top, rows.index == first
 
 
-def distances(x: Array, centre: Array, block: RowBlock) -> Array:
-    return block.mask(rows.lengths(x - centre, block).ravel())
+def distances(x: Array, centre: Array, rows: Rows) -> Array:
+    return rows.mask(rows.norms(x - centre).ravel())
 
 
-def outermost(x: Array, radii: Array, block: RowBlock) -> Array:
-    return block.weighted_sum(_largest(block.mask(radii, -1), block)[1].astype(x.dtype), x)
+def outermost(x: Array, radii: Array, rows: Rows) -> Array:
+    """The row with the largest radius."""
+    here = _largest(rows.mask(radii, -1), rows)[1]
+    return rows.devices.sum(here.any() * jnp.take(x, here.argmax(keepdims=True), rows.axis))
 
 
-def ball_around(x: Array, centre: Array, block: RowBlock) -> Ball:
-    radii = distances(x, centre, block)
-    top, here = _largest(radii, block)
-    second = block.all_max(jnp.where(here, 0, radii).max())
-    bound = jnp.where(block.count > 1, top + second, 0) * (1 + slack(block.width, x.dtype))
+def ball_around(x: Array, centre: Array, rows: Rows) -> Ball:
+    radii = distances(x, centre, rows)
+    top, here = _largest(radii, rows)
+    second = rows.devices.max(jnp.where(here, 0, radii).max())
+    bound = jnp.where(rows.count > 1, top + second, 0) * (1 + norm_error(rows.width, x.dtype))
     return Ball(centre, radii, bound)
 
 
@@ -52,26 +61,59 @@ def choose(condition: Array, ball: Ball, otherwise: Ball) -> Ball:
     return Ball(*(jnp.where(condition, a, b) for a, b in zip(ball, otherwise, strict=True)))
 
 
-def tightest_ball(x: Array, block: RowBlock) -> Ball:
+def tightest_ball(x: Array, rows: Rows) -> Ball:
     """The best of four centres, for an `x` that is already scaled.
 
     The origin suits unit rows, the mean suits a cloud with an offset, the midpoint of a far pair
     suits one with outliers, and a point between the last two suits a lopsided one.
     """
-    best = mean = ball_around(x, rows.mean_row(x, block), block)
-    one_end = outermost(x, mean.radii, block)
-    midpoint = (one_end + outermost(x, distances(x, one_end, block), block)) / 2
+    best = mean = ball_around(x, rows.mean(x), rows)
+    one_end = outermost(x, mean.radii, rows)
+    midpoint = (one_end + outermost(x, distances(x, one_end, rows), rows)) / 2
     for centre in (jnp.zeros_like(midpoint), midpoint, (midpoint + mean.centre) / 2):
-        ball = ball_around(x, centre, block)
+        ball = ball_around(x, centre, rows)
         best = choose(ball.bound < best.bound, ball, best)
     return best
 
 
-def measuring_scale(x: Array, block: RowBlock) -> Array:
+def measuring_scale(x: Array, rows: Rows) -> Array:
     """Brings the largest entry near 2³⁰, so that a far smaller difference still has a square."""
-    return rows.inverse_scale(rows.peak(x, block) * 2.0**-30)
+    return unit_scale(rows.peak(x) * 2.0**-30)
 
 
-def diameter_bound(x: Array, block: RowBlock) -> Array:
-    scale = measuring_scale(x, block)
-    return tightest_ball(x * scale, block).bound / scale
+def diameter_bound(x: Array, rows: Rows) -> Array:
+    scale = measuring_scale(x, rows)
+    return tightest_ball(x * scale, rows).bound * reciprocal(scale)
+
+
+def smallest_ball_bound(x: Array, rows: Rows) -> Array:
+    """A bound that no choice of centre would lower by more than 0.3%.
+
+    Give the rows weights that sum to 1. Their variance about their weighted mean is at most the
+    squared radius of the smallest ball round them, and equals it at the best weights. So shift
+    weight to far rows (mirror ascent) until the best bound so far is near what the variance allows.
+    """
+    scale = measuring_scale(x, rows)
+    x *= scale
+
+    def weigh(logits: Array) -> tuple[_Weighing, Array]:
+        weights = rows.mask(jnp.exp(logits - rows.mask(logits, -jnp.inf).max()))
+        weights /= weights.sum()
+        ball = ball_around(x, rows.sum(jnp.expand_dims(weights, 1 - rows.axis) * x), rows)
+        return _Weighing(logits, ball.radii**2, jnp.sum(weights * ball.radii**2)), ball.bound
+
+    def improve(step_size: Array, best: Array, old: _Weighing) -> tuple[Array, Array, _Weighing]:
+        new, found = weigh(old.logits + step_size * old.squares / old.squares.max())
+        better = new.variance > old.variance
+        kept = _Weighing(*(jnp.where(better, a, b) for a, b in zip(new, old, strict=True)))
+        return step_size * jnp.where(better, 1.5, 1 / 3), jnp.minimum(best, found), kept
+
+    def one_round(_: Array, carry: tuple[Array, Array, _Weighing]) -> tuple:
+        loose = carry[1] > 2 * (1 + _TOLERANCE) * jnp.sqrt(carry[2].variance)
+        return when(loose, lambda: improve(*carry), carry)
+
+    # A `while_loop` would make the host wait for a GPU in every round. This loop has a known
+    # length, and skips the work once the bound is tight.
+    even = weigh(jnp.zeros_like(rows.index, x.dtype))[0]
+    start = jnp.asarray(4, x.dtype), tightest_ball(x, rows).bound, even
+    return lax.fori_loop(0, _MAX_ROUNDS, one_round, start)[1] * reciprocal(scale)

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hilbert_head._geometry import rows
-from hilbert_head._geometry.block import RowBlock
-from hilbert_head._geometry.products import matmul
+from hilbert_head import _matmul
+from hilbert_head._numerics import magnitude, unit_scale
+from hilbert_head._rows import Rows
 
 
 def distance(logits_a: Array, logits_b: Array) -> Array:
@@ -16,18 +16,19 @@ def distance(logits_a: Array, logits_b: Array) -> Array:
     return jnp.where((kept & jnp.isnan(change)).any(-1), jnp.nan, spread)
 
 
-def rms(update: Array, block: RowBlock, hidden: Array) -> Array:
+def rms(update: Array, rows: Rows, hidden: Array) -> Array:
     """The RMS over the (..., d) `hidden` of the distance that `update` causes."""
+    update, rows = rows.tokens_first(update)
     hidden = hidden.reshape(-1, update.shape[1]).astype(update.dtype)
-    update_scale = rows.inverse_scale(rows.peak(update, block))
-    hidden_scale = rows.inverse_scale(rows.magnitude(hidden).max())
+    update_scale = unit_scale(rows.peak(update))
+    hidden_scale = unit_scale(magnitude(hidden).max())
     update = update * update_scale
-    update = update - rows.mean_row(update, block)
+    update = update - rows.mean(update)
 
     def one(h: Array) -> Array:
-        change = matmul(update, h * hidden_scale)
-        high, low = block.mask(change, -jnp.inf).max(), block.mask(change, jnp.inf).min()
-        return block.all_max(high) - block.all_min(low)
+        change = _matmul.full(update, h * hidden_scale)
+        high, low = rows.mask(change, -jnp.inf).max(), rows.mask(change, jnp.inf).min()
+        return rows.devices.max(high) - rows.devices.min(low)
 
     # A batch of d hidden states makes logits as large as the update, and no larger.
     spreads = lax.map(one, hidden, batch_size=min(len(hidden), max(update.shape[1], 8)))

@@ -11,9 +11,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hilbert_head._geometry import bound, rows
-from hilbert_head._geometry.block import RowBlock, tiles
-from hilbert_head._geometry.products import matmul
+from hilbert_head import _matmul
+from hilbert_head._geometry import bound
+from hilbert_head._geometry.tiles import tiles
+from hilbert_head._margins import norm_error
+from hilbert_head._numerics import reciprocal
+from hilbert_head._rows import Rows
 
 TILE = 512
 FARTHEST, CLOSEST = 1, -1
@@ -45,10 +48,10 @@ def _search_tile(
 ) -> _Best:
     # Measuring from a nearby row keeps the product accurate inside a tight cluster.
     u, v = (a - a[0], b - a[0]) if sign == CLOSEST else (a, b)
-    grown = sign + bound.slack(a.shape[1], a.dtype)
+    grown = sign + norm_error(a.shape[1], a.dtype)
     u_term = jnp.where(a_tokens >= 0, grown * jnp.sum(u * u, axis=1), -jnp.inf)
     v_term = jnp.where(b_tokens >= 0, grown * jnp.sum(v * v, axis=1), -jnp.inf)
-    hopes = v_term - 2 * sign * matmul(u, v.T)
+    hopes = v_term - 2 * sign * _matmul.full(u, v.T)
     hope = u_term + jnp.where(a_tokens[:, None] == b_tokens, -jnp.inf, hopes).max(axis=1)
     if sign == CLOSEST:
         hope = jnp.minimum(hope, 0)
@@ -88,57 +91,72 @@ def _search_blocks(
     return lax.while_loop(lambda c: hope[order[c[0]]] > _to_beat(c[1], sign), visit, start)[1]
 
 
-def _best_for_pruning(x: Array, mean: bound.Ball, block: RowBlock) -> bound.Ball:
+def _best_for_pruning(x: Array, mean: bound.Ball, rows: Rows) -> bound.Ball:
     """`mean` or the tightest ball: whichever leaves fewer tile pairs that might be the farthest.
 
-    In a sign step, all rows lie on the tightest ball's rim, but most lie near the mean.
+    In a sign update, all rows lie on the tightest ball's rim, but most lie near the mean.
     """
-    end = bound.outermost(x, mean.radii, block)
-    reached = block.all_max(bound.distances(x, end, block).max())
+    end = bound.outermost(x, mean.radii, rows)
+    reached = rows.devices.max(bound.distances(x, end, rows).max())
 
     def left(ball: bound.Ball) -> Array:
-        high = jnp.sort(ball.radii)[::-TILE] * (1 + bound.slack(block.width, x.dtype))
+        high = jnp.sort(ball.radii)[::-TILE] * (1 + norm_error(rows.width, x.dtype))
         hope = (high[:, None] + high) ** 2
-        return block.all_sum(jnp.sum(hope > reached**2 * (1 + _TOLERANCE[FARTHEST])))
+        return rows.devices.sum(jnp.sum(hope > reached**2 * (1 + _TOLERANCE[FARTHEST])))
 
-    tightest = bound.tightest_ball(x, block)
+    tightest = bound.tightest_ball(x, rows)
     return bound.choose(left(mean) < left(tightest), mean, tightest)
 
 
-def _sorted_tiles(x: Array, block: RowBlock, sign: int) -> tuple[Array, ...]:
+def _sorted_tiles(x: Array, rows: Rows, sign: int) -> tuple[Array, ...]:
     """Tiles of rows, their tokens, and each tile's least and greatest radius."""
-    ball = bound.ball_around(x, rows.mean_row(x, block), block)
+    ball = bound.ball_around(x, rows.mean(x), rows)
     if sign == FARTHEST:
-        ball = _best_for_pruning(x, ball, block)
+        ball = _best_for_pruning(x, ball, rows)
     size = min(TILE, len(x))
-    order = tiles(jnp.argsort(block.mask(-ball.radii, jnp.inf)), size, -1)
-    tokens = jnp.where(order >= 0, block.tokens[order], -1)
-    radii, slack = ball.radii[order], bound.slack(block.width, x.dtype)
+    order = tiles(jnp.argsort(rows.mask(-ball.radii, jnp.inf)), size, -1)
+    tokens = jnp.where(order >= 0, rows.tokens[order], -1)
+    radii, slack = ball.radii[order], norm_error(rows.width, x.dtype)
     low = jnp.where(tokens >= 0, radii, jnp.inf).min(axis=1) * (1 - slack)
     high = jnp.where(tokens >= 0, radii, 0).max(axis=1) * (1 + slack)
     # Centring rounds each row by a share of the diameter, which could exceed the closest distance.
     return x[order] - ball.centre if sign == FARTHEST else x[order], tokens, low, high
 
 
-def extreme_pair(x: Array, block: RowBlock, sign: int) -> Pair:
-    """The FARTHEST or CLOSEST pair. Across devices, blocks of rows travel round a ring."""
-    scale = bound.measuring_scale(x, block)
-    ours = _sorted_tiles(jnp.where(jnp.isnan(scale), 0, x * scale), block, sign)
+def farthest(x: Array, rows: Rows) -> Pair:
+    return _extreme_pair(*rows.tokens_first(x), FARTHEST)
+
+
+def closest(x: Array, rows: Rows) -> Pair:
+    return _extreme_pair(*rows.tokens_first(x), CLOSEST)
+
+
+def _extreme_pair(x: Array, rows: Rows, sign: int) -> Pair:
+    """Across devices, each one's rows travel round a ring."""
+    scale = bound.measuring_scale(x, rows)
+    ours = _sorted_tiles(jnp.where(jnp.isnan(scale), 0, x * scale), rows, sign)
 
     def agree(best: _Best) -> _Best:
-        score = block.all_max(best.score)
-        winner = block.all_min(jnp.where(best.score == score, block.rank(), block.devices))
-        i, j = (block.all_max(jnp.where(winner == block.rank(), k, 0)) for k in (best.i, best.j))
+        score = rows.devices.max(best.score)
+        winner = rows.devices.min(
+            jnp.where(best.score == score, rows.devices.rank(), rows.devices.size)
+        )
+        i, j = (
+            rows.devices.max(jnp.where(winner == rows.devices.rank(), k, 0))
+            for k in (best.i, best.j)
+        )
         return _Best(score, i, j)
 
     def hop(step: Array, carry: tuple[tuple[Array, ...], _Best]) -> tuple[tuple[Array, ...], _Best]:
         theirs, best = carry
-        return block.pass_on(theirs), agree(_search_blocks(ours, theirs, step == 0, best, sign))
+        return rows.devices.pass_on(theirs), agree(
+            _search_blocks(ours, theirs, step == 0, best, sign)
+        )
 
     best = _Best(jnp.array(-jnp.inf, x.dtype), jnp.int32(0), jnp.int32(0))
-    if block.axes:  # Half a turn brings every two blocks together.
-        best = lax.fori_loop(0, block.devices // 2 + 1, hop, (ours, best))[1]
+    if rows.devices.axes:  # Half a turn brings every two blocks together.
+        best = lax.fori_loop(0, rows.devices.size // 2 + 1, hop, (ours, best))[1]
     else:
         best = _search_blocks(ours, ours, jnp.array(True), best, sign)
-    distance = jnp.sqrt(jnp.maximum(sign * best.score, 0)) / scale
+    distance = jnp.sqrt(jnp.maximum(sign * best.score, 0)) * reciprocal(scale)
     return Pair(distance, jnp.minimum(best.i, best.j), jnp.maximum(best.i, best.j))

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from hilbert_head._geometry import rows
+from hilbert_head._numerics import norms, reciprocal
 
 
 def _largest_prime(limit: int) -> int:
@@ -27,7 +27,7 @@ def make(key: Array, height: int, width: int, dtype: DTypeLike) -> Callable[[Arr
     p = _largest_prime(min(width // 2, 2**14))
     if p < 5 or height > 4 * p**3:  # Too few columns for a code: draw at random.
         draw = jax.vmap(lambda i: jax.random.normal(jax.random.fold_in(key, i), (width,), dtype))
-        return lambda tokens: (x := draw(tokens)) * rows.reciprocal(rows.norms(x))[:, None]
+        return lambda tokens: (x := draw(tokens)) * reciprocal(norms(x))[:, None]
 
     # A chirp is the product of a linear and a higher-order one, so two small tables hold them all.
     k = jnp.arange(p, dtype=jnp.int32)

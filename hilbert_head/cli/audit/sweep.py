@@ -12,8 +12,9 @@ from tqdm.auto import tqdm
 
 import hilbert_head as hh
 from hilbert_head import Pair
-from hilbert_head._geometry import ascent, bound
-from hilbert_head._geometry.block import tiles
+from hilbert_head._geometry import ascent
+from hilbert_head._geometry.tiles import tiles
+from hilbert_head._margins import norm_error
 
 _TILE = 1024
 
@@ -53,7 +54,7 @@ def sweep(rows: np.ndarray) -> Sweep:
     near, far = best.swapaxes(0, 1).reshape(2, -1)[:, : len(rows)]
 
     # The sweep's rounding leaves several rows in the running. The exact search decides among them.
-    doubt = 8 * bound.slack(rows.shape[1], centred.dtype) * radii.max() ** 2
+    doubt = 8 * norm_error(rows.shape[1], centred.dtype) * radii.max() ** 2
 
     def decide(scores: np.ndarray, search: Callable[..., Pair]) -> Pair:
         running = np.flatnonzero(scores >= scores.max() - doubt)

@@ -35,7 +35,8 @@ def _rotate(x: Array) -> Array:
 def _attend(q: Array, k: Array, v: Array) -> Array:
     """Causal attention on (batch, position, head, feature)."""
     positions = jnp.arange(q.shape[1])
-    if len(positions) <= _QUERIES:
+    # In bfloat16, JAX's attention names a matmul algorithm that GPUs before Ampere do not have.
+    if len(positions) <= _QUERIES and q.dtype != jnp.bfloat16:
         return jax.nn.dot_product_attention(q, k, v, is_causal=True)
 
     @jax.checkpoint

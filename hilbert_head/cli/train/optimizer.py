@@ -1,6 +1,5 @@
 """Muon on the body, AdamW on the embedding, and the chosen optimizer on the head."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,11 @@ from hilbert_head.cli.files import InputError
 from hilbert_head.cli.train.config import AdamW, Config, Muon
 
 HeadFactory = Callable[[Config], optax.GradientTransformation]
+_OURS: dict[str, Callable[..., optax.GradientTransformation]] = {
+    "paced": hh.paced,
+    "hilbert": hh.hilbert,
+    "rownorm": hh.rownorm,
+}
 
 
 def schedule(peak: float, config: Config) -> optax.Schedule:
@@ -23,9 +27,12 @@ def schedule(peak: float, config: Config) -> optax.Schedule:
 
 
 def _adamw(options: AdamW, config: Config) -> optax.GradientTransformation:
-    rate = schedule(options.learning_rate, config)
     return optax.adamw(
-        rate, options.beta1, options.beta2, options.eps, weight_decay=options.weight_decay
+        schedule(options.learning_rate, config),
+        options.beta1,
+        options.beta2,
+        options.eps,
+        weight_decay=options.weight_decay,
     )
 
 
@@ -64,25 +71,20 @@ def _muon(options: Muon, config: Config) -> optax.GradientTransformation:
     return _as_stored(muon)
 
 
-def _ours(factory: Callable, options: Any, config: Config) -> optax.GradientTransformation:
-    rate = schedule(options.learning_rate, config)
-    uncentred = {"center": False} if config.model.tied else {}
-    return factory(**asdict(options) | {"learning_rate": rate} | uncentred)
-
-
-_HEADS: dict[str, Callable[[Any, Config], optax.GradientTransformation]] = {
-    "paced": functools.partial(_ours, hh.paced),
-    "hilbert": functools.partial(_ours, hh.hilbert),
-    "rownorm": functools.partial(_ours, hh.rownorm),
-    "adamw": _adamw,
-    "muon": _muon,
-}
-
-
 def head_optimizer(config: Config) -> optax.GradientTransformation:
-    if config.head not in _HEADS:
-        raise InputError(f"There is no head {config.head!r}. Choose from {', '.join(_HEADS)}.")
-    return _HEADS[config.head](getattr(config, config.head), config)
+    """The head's section of the config holds the keywords of the library's function."""
+    if config.head == "adamw":
+        return _adamw(config.adamw, config)
+    if config.head == "muon":
+        return _muon(config.muon, config)
+    if config.head not in _OURS:
+        names = ", ".join([*_OURS, "adamw", "muon"])
+        raise InputError(f"There is no head {config.head!r}. Choose from {names}.")
+    options = asdict(getattr(config, config.head))
+    options["learning_rate"] = schedule(options["learning_rate"], config)
+    if config.model.tied:  # A shift of all rows changes the inputs, so the mean row must stay.
+        options["center"] = False
+    return _OURS[config.head](**options)
 
 
 def build(config: Config, head: HeadFactory) -> optax.GradientTransformation:
@@ -93,8 +95,8 @@ def build(config: Config, head: HeadFactory) -> optax.GradientTransformation:
     }
 
     def labels(params: Any) -> Any:
-        if config.model.tied:
-            return hh.head_labels(params, head="embed/embedding")
-        return hh.head_labels(params) | {"embed": "embedding"}
+        found = hh.model_labels(params, head="embed/embedding" if config.model.tied else None)
+        # Checkpoints call the group of the hidden layers' matrices "body".
+        return jax.tree.map(lambda label: "body" if label == "matrix" else label, found)
 
     return optax.chain(optax.clip_by_global_norm(config.clip), optax.partition(groups, labels))

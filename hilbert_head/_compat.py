@@ -8,9 +8,6 @@ from jax import Array
 
 reshard = getattr(jax, "reshard", None) or jax.sharding.reshard
 
-# Which reductions XLA:CPU does quickly changed here, by a factor of ten or more either way.
-SUMS_COLUMNS_QUICKLY = jax.__version_info__ >= (0, 11)
-
 
 def varying_axes(x: Array) -> frozenset[str]:
     """The manual axes along which `shard_map` knows that `x` may differ."""

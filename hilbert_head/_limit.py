@@ -1,0 +1,94 @@
+"""`limit_diameter`: clipping any optimizer's rows, with error feedback."""
+
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from hilbert_head import _margins, _options
+from hilbert_head._head import Head, Layout
+from hilbert_head._numerics import reciprocal
+from hilbert_head._rows import Rows
+from hilbert_head._state import LimitDiameterState
+from hilbert_head._transform import Transformation, head_transform, zero_count, zero_figure
+
+# The largest norm of a row's residual, in clipped updates. Without a cap, a token whose updates are
+# always too large would fall further behind for ever.
+MAX_DEBT = 32
+
+
+def limit_diameter(
+    max_diameter: optax.ScalarOrSchedule,
+    *,
+    carry: bool = True,
+    mu_dtype: DTypeLike | None = None,
+    vocab_axis: int | None = None,
+    vocab_size: int | None = None,
+    replicated: bool = False,
+) -> Transformation:
+    """Holds any optimizer's update to a row diameter of `max_diameter`, rounding included.
+
+        t_i    = x_i + debt_i
+        out_i  = t_i, clipped to norm max_diameter / 2
+        debt_i = t_i - out_i, clipped to 32 times that norm
+
+    `debt` is an error-feedback residual (arXiv 1901.09847). A row that fits and has no debt passes
+    unchanged. A vector, such as the head's bias, counts as rows of width 1.
+
+    Args:
+        max_diameter: A number, or a schedule.
+        carry: Whether to keep `debt`. False discards what is clipped, and keeps no V × d state.
+        mu_dtype: The type of `debt`. By default the parameter's, or float32 for float16.
+        vocab_axis: The axis that holds the tokens. By default the leaf's name gives it.
+        vocab_size: Rows from here on are padding. They count in no statistic, and stay zero.
+        replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
+
+    >>> tx = hh.limit_diameter(2.0, vocab_axis=0)
+    >>> burst = jnp.array([[1.5], [0.25]])
+    >>> first, state = tx.update(burst, tx.init(burst))
+    >>> second, state = tx.update(0 * burst, state)
+    >>> first.round(3).tolist(), second.round(3).tolist()
+    ([[1.0], [0.25]], [[0.5], [0.0]])
+    """
+    _options.flag("carry", carry)
+    schedule = _options.schedule("max_diameter", max_diameter)
+    debt_dtype = _options.float_dtype("mu_dtype", mu_dtype)
+
+    def init(head: Head) -> LimitDiameterState:
+        debt = head.zeros(debt_dtype) if carry else None
+        return LimitDiameterState(zero_count(), debt, zero_figure(), zero_figure())
+
+    layout = Layout(vocab_axis, vocab_size, replicated, vectors=True)
+    return head_transform(init, _limit_update, layout, max_diameter=schedule)
+
+
+def _limit_update(
+    x: Array, state: LimitDiameterState, rows: Rows, *, max_diameter: Array
+) -> tuple[Array, LimitDiameterState]:
+    """Unlike the clip inside `paced`, this takes rows of any size, and its result is final.
+
+    So it clips the values as they will be once they are cast to the gradient's type. The bound then
+    holds for them, and the rounding error goes into the residual with the rest.
+    """
+    result = jnp.finfo(rows.dtype)
+
+    def rounded(x: Array) -> Array:
+        exponent_bits = jnp.finfo(x.dtype).nexp
+        return x if result.bits > 16 else lax.reduce_precision(x, exponent_bits, result.nmant)
+
+    radius = _margins.clip_radius(_margins.less_underflow(max_diameter, rows), rows)
+    total = rows.mask(x if state.debt is None else x + state.debt)
+    scale, norms = rows.scaled_norms(rounded(total))
+    clipped = norms > radius * scale
+    # A clipped row is multiplied by `scale` and `gain` in turn, as their product could underflow.
+    gain = radius * _margins.cast_margin(rows.dtype, norm_share=0.5) * reciprocal(norms)
+    update = rounded(jnp.where(clipped, rounded(total) * scale * gain, total))
+    state = state._replace(cut_share=rows.share(clipped))
+    if state.debt is None:
+        return update, state
+
+    # The norm of each row's residual, in clipped updates.
+    behind = jnp.where(radius > 0, norms * reciprocal(radius) * reciprocal(scale) - 1, MAX_DEBT + 1)
+    behind = jnp.where(clipped, behind, 0)
+    debt = jnp.where(behind > MAX_DEBT, total * scale * (MAX_DEBT * gain), total - update)
+    return update, state._replace(debt=debt, largest_debt=rows.max(jnp.clip(behind, 0, MAX_DEBT)))

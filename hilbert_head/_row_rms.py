@@ -1,0 +1,84 @@
+"""Dividing each row by the running RMS of its norm."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from hilbert_head import _options
+from hilbert_head._head import Head, Layout
+from hilbert_head._numerics import hypot, reciprocal, safe_sqrt
+from hilbert_head._rows import Rows, ScaledRows
+from hilbert_head._state import RowRmsState
+from hilbert_head._transform import Transformation, head_transform, zero_count
+
+
+def scale_by_row_rms(
+    beta: ArrayLike = 0.99,
+    clip: ArrayLike | None = 1.5,
+    *,
+    vocab_axis: int | None = None,
+    vocab_size: int | None = None,
+    replicated: bool = False,
+) -> Transformation:
+    """Divides each row by the running RMS of its norm and by `clip`, then clips it to norm 1.
+
+        v_i = beta v_i + (1 - beta) ‖g_i‖²
+        r_i = √(v_i / (1 - betaᵗ))
+        out = g_i / max(clip · r_i, ‖g_i‖)
+
+    The state is one float a token. A second moment for each row is from NorMuon (arXiv 2510.05491).
+
+    Args:
+        beta: The decay of the mean square.
+        clip: A row of this many times its RMS comes out with norm 1, and no row has a larger one.
+            None only divides by the RMS, which leaves a norm of at most 1 / √(1 - beta).
+        vocab_axis: The axis that holds the tokens. By default the leaf's name gives it.
+        vocab_size: Rows from here on are padding. They count in no statistic, and stay zero.
+        replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
+
+    >>> tx = hh.scale_by_row_rms(clip=2.0, vocab_axis=0)
+    >>> x = jnp.array([[8.0, 0.0], [0.0, 0.125]])
+    >>> tx.update(x, tx.init(x))[0].round(3).tolist()
+    [[0.5, 0.0], [0.0, 0.5]]
+    """
+    _options.number("beta", beta, below=1)
+    if clip is not None:
+        _options.positive("clip", clip)
+
+    def init(head: Head) -> RowRmsState:
+        return RowRmsState(zero_count(), head.zeros_per_row())
+
+    layout = Layout(vocab_axis, vocab_size, replicated)
+    return head_transform(init, _row_rms_update, layout, beta=beta, clip=clip)
+
+
+def _row_rms_update(
+    grad: Array, state: RowRmsState, rows: Rows, *, beta: Array | float, clip: Array | float | None
+) -> tuple[Array, RowRmsState]:
+    x, row_rms = divide_by_row_rms(grad, state.row_rms, state.count, rows, beta=beta, clip=clip)
+    return x.multiplied_out(rows), state._replace(row_rms=row_rms)
+
+
+def divide_by_row_rms(
+    x: Array,
+    row_rms: Array,
+    count: Array,
+    rows: Rows,
+    *,
+    beta: Array | float,
+    clip: Array | float | None = None,
+) -> tuple[ScaledRows, Array]:
+    """The rule of `scale_by_row_rms`. It returns the divided rows and their new RMS.
+
+    The state holds the bias-corrected root, since a mean square would overflow at norms of 1e19.
+    """
+    decay = jnp.asarray(beta, x.dtype)
+    weight = jnp.minimum((1 - decay) / (1 - decay**count), 1)  # Of this step, in the average.
+    scale, norms = rows.scaled_norms(rows.mask(x))
+    newest = jnp.minimum(norms * reciprocal(scale), jnp.finfo(x.dtype).max / 2)
+    row_rms = hypot(safe_sqrt(1 - weight) * row_rms, safe_sqrt(weight) * newest)
+    if clip is None:  # The maximum only matters where the RMS has underflowed or saturated.
+        divisor = jnp.maximum(row_rms * scale, safe_sqrt(weight) * norms)
+    else:
+        divisor = jnp.maximum(clip * (row_rms * scale), norms)
+    return ScaledRows(x, scale, norms, reciprocal(divisor)), row_rms

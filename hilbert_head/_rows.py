@@ -1,0 +1,149 @@
+"""Reductions and products over the rows of a head, in either orientation and on any mesh.
+
+A "row" is always one token's vector of d numbers, also when the head is stored as (d, V).
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from hilbert_head._devices import Devices
+from hilbert_head._matmul import Matmul
+from hilbert_head._numerics import magnitude, safe_sqrt, unit_scale
+
+# Tensor cores truncate as they accumulate, so their error grows with the length of a sum. Over
+# 130,000 rows it can give a Gram matrix a negative eigenvalue that is larger than the damping.
+# So no product sums more rows than this, and the partial results are added in float32.
+GRAM_BLOCK = 8192
+
+
+class ScaledRows(NamedTuple):
+    """The matrix `unscaled * scale * gain`, kept in factors so that it need never be stored.
+
+    `scale` and `norms` are those of `Rows.scaled_norms`, so `unscaled * scale` has rows of
+    moderate size whatever the gradient's size. `gain` has a number for each row too.
+    The padding of `unscaled` is not masked, since that would store a copy too.
+    """
+
+    unscaled: Array
+    scale: Array
+    norms: Array
+    gain: Array
+
+    def multiplied_out(self, rows: "Rows") -> Array:
+        return rows.mask(self.unscaled) * self.scale * self.gain
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Describes the rows of a head that a function was given. Inside `by_token`, they are a shard.
+
+    Reductions keep both dimensions, so that their results broadcast against the head.
+
+    Attributes:
+        axis: The axis that holds the tokens.
+        index: (n,) The token that each row belongs to.
+        count: The number of real tokens on all devices together. Rows from here on are padding.
+        padded: False if it is known that no row is padding.
+        height: V, the number of rows in the whole head, padding included.
+        width: d.
+        dtype: The gradient's type, to which the finished update will be rounded.
+        eps: The machine epsilon of the coarsest type among the gradient and the V × d state.
+        spec: How the head is sharded, where that is known while tracing.
+        devices: Inside `by_token`, the devices over which the tokens are split.
+        square_devices: Inside `by_token`, those over which the rows of d × d state are split.
+    """
+
+    axis: int
+    index: Array
+    count: Array | int
+    padded: bool
+    height: int
+    width: int
+    dtype: np.dtype
+    eps: float
+    spec: PartitionSpec | None = None
+    devices: Devices = dataclasses.field(default_factory=Devices)
+    square_devices: Devices = dataclasses.field(default_factory=Devices)
+
+    def mask(self, x: Array, fill: ArrayLike = 0) -> Array:
+        """Replaces the padding in a head, or in one value for each row."""
+        if not self.padded:
+            return x
+        real = self.index < self.count
+        return jnp.where(real if x.ndim == 1 else jnp.expand_dims(real, 1 - self.axis), x, fill)
+
+    @property
+    def tokens(self) -> Array:
+        """`index`, with -1 on padding."""
+        return self.mask(self.index, -1)
+
+    def tokens_first(self, x: Array) -> tuple[Array, "Rows"]:
+        """`x` as (n, d), for code that indexes single rows, and the `Rows` that describe that."""
+        return jnp.moveaxis(x, self.axis, 0), dataclasses.replace(self, axis=0)
+
+    def norms(self, x: Array) -> Array:
+        """The norm of each row. The squares of the entries must not overflow or underflow."""
+        return safe_sqrt(jnp.sum(x * x, 1 - self.axis, keepdims=True))
+
+    def scaled_norms(self, x: Array) -> tuple[Array, Array]:
+        """For rows of any size: a power of two for each, and the norms of `x` times those.
+
+        The scale brings a row's largest entry near 1. Both are NaN for a row that is not finite.
+        """
+        scale = unit_scale(magnitude(lax.stop_gradient(x)).max(1 - self.axis, keepdims=True))
+        return scale, self.norms(x * scale)
+
+    def max(self, values: Array) -> Array:
+        """The largest of `values` on any device."""
+        return self.devices.max(values.max())
+
+    def peak(self, x: Array) -> Array:
+        """The largest magnitude outside the padding. It is infinite unless all there is finite."""
+        return self.max(magnitude(self.mask(lax.stop_gradient(x))))
+
+    def sum(self, x: Array) -> Array:
+        """The sum of all rows, without the padding."""
+        return self.devices.sum(self.mask(x).sum(self.axis, keepdims=True))
+
+    def mean(self, x: Array) -> Array:
+        """The mean row, without the padding."""
+        return self.sum(x) / jnp.asarray(self.count, x.dtype)
+
+    def share(self, flags: Array) -> Array:
+        """The share of the tokens whose flag is set."""
+        return self.mean(flags.astype(jnp.float32)).squeeze()
+
+    def are_equal(self, x: Array, eps: ArrayLike) -> Array:
+        """Whether all rows are equal but for rounding of relative size `eps`."""
+        x = lax.stop_gradient(x)
+        high = self.devices.max(self.mask(x, -jnp.inf).max(self.axis))
+        low = self.devices.min(self.mask(x, jnp.inf).min(self.axis))
+        return (high / 4 - low / 4).max() <= eps * jnp.maximum(high, -low).max()
+
+    def matmul(self, x: Array, square: Array, matmul: Matmul) -> Array:
+        """Each row times a d × d matrix."""
+        return matmul(square.T, x) if self.axis else matmul(x, square)
+
+    def gram(self, x: Array, *scales: Array, matmul: Matmul) -> Array:
+        """XᵀX over this device's real rows, where X is `x` times some scalars or per-row `scales`.
+
+        They are applied one block at a time, so that the whole of X is never stored.
+        """
+
+        def of_block(start: int) -> Array:
+            rows = dataclasses.replace(self, index=self.index[start : start + GRAM_BLOCK])
+            block, *factors = (
+                lax.slice_in_dim(y, start, start + len(rows.index), axis=self.axis) if y.ndim else y
+                for y in (x, *scales)
+            )
+            block = functools.reduce(jnp.multiply, factors, rows.mask(block))
+            return matmul(block, block.T) if self.axis else matmul(block.T, block)
+
+        return functools.reduce(jnp.add, map(of_block, range(0, len(self.index), GRAM_BLOCK)))
