@@ -8,6 +8,8 @@ from typing import Any
 
 import jax
 import optax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 FIGURES = Path(__file__).parents[1] / "docs" / "figures"
 PERIOD = 8  # Steps from one of paced's refreshes to the next.
@@ -39,6 +41,23 @@ def optax_muon(**options: Any) -> optax.GradientTransformation:
     return optax.contrib.scale_by_muon(
         weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: numbers, tree), **options
     )
+
+
+def abstract_state(tx: optax.GradientTransformation, params: Any) -> Any:
+    """The shapes of the state of one sharded head, with the shardings that `tx.init` gives them."""
+    (head,) = jax.tree.leaves(params)
+    mesh, spec = head.sharding.mesh, [*head.sharding.spec, None, None]
+
+    def place(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        if x.shape == (min(head.shape),) * 2:  # A d × d matrix is split by rows.
+            own = P(tuple(a for a in mesh.axis_names if mesh.shape[a] > 1) or None)
+        else:
+            own = P(
+                *(axes if n in head.shape else None for axes, n in zip(spec, x.shape, strict=False))
+            )
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, own))
+
+    return jax.tree.map(place, jax.eval_shape(tx.init, params))
 
 
 def machine() -> str:

@@ -3,13 +3,39 @@
 import math
 import re
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 _BYTES = {"pred": 1, "s8": 1, "u8": 1, "bf16": 2, "f16": 2, "s16": 2, "u16": 2}
 _PASSES = {"high": 3, "highest": 6}
 _LINE = re.compile(r"\s*(?:ROOT )?%([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*)")
+
+
+class Instruction(NamedTuple):
+    shape: str
+    op: str
+    rest: str  # The operands and the attributes.
+
+    @property
+    def operands(self) -> list[str]:
+        return re.findall(r"%([\w.-]+)", self.rest.partition(")")[0])
+
+
+def parse(text: str) -> tuple[dict[str, dict[str, Instruction]], str]:
+    """The instructions of each computation in compiled HLO, and the name of the entry."""
+    bodies = re.findall(r"^(?:ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S)
+    computations = {
+        name: {m[1]: Instruction(*m.groups()[1:]) for m in map(_LINE.match, body.splitlines()) if m}
+        for name, body in bodies
+    }
+    return computations, re.search(r"^ENTRY %([\w.-]+)", text, re.M)[1]
+
+
+def largest_array(text: str) -> int:
+    """The most entries in any floating-point array of a compiled program, on one device."""
+    shapes = re.findall(r"f(?:16|32)\[([\d,]+)\]", text)
+    return max(math.prod(map(int, shape.split(","))) for shape in shapes)
 
 
 def _traced(jaxpr: Any, platform: str, period: int) -> Counter[str]:
@@ -43,7 +69,7 @@ def traced_cost(function: Any, *args: Any, platform: str, period: int = 1) -> Co
     return _traced(jax.make_jaxpr(function)(*args), platform, period)
 
 
-def _arrays(text: str) -> list[tuple[list[int], int]]:
+def arrays(text: str) -> list[tuple[list[int], int]]:
     """The dimensions and bytes of each array in a printed shape."""
     found = [
         (kind, [int(n) for n in dims.split(",") if n])
@@ -96,9 +122,9 @@ def _group_size(rest: str, devices: int) -> int:
     return devices
 
 
-def _received(op: str, shape: str, rest: str, devices: int) -> float:
+def received_bytes(op: str, shape: str, rest: str, devices: int) -> float:
     """Bytes that reach one chip, with ring algorithms."""
-    n, sizes = _group_size(rest, devices), [size for _, size in _arrays(shape)]
+    n, sizes = _group_size(rest, devices), [size for _, size in arrays(shape)]
     if op.endswith("-start"):
         op, sizes = (
             op.removesuffix("-start"),
@@ -120,7 +146,7 @@ def compiled_cost(text: str, devices: int, period: int = 1) -> Counter[str]:
 
     A condition counts as true once in each `period` steps.
     """
-    bodies = dict(re.findall(r"^(?:ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S))
+    bodies, entry = parse(text)
     seen: set[str] = set()
 
     def trips(rest: str) -> int:
@@ -128,21 +154,22 @@ def compiled_cost(text: str, devices: int, period: int = 1) -> Counter[str]:
             return int(known[1])
         # Every loop here counts from 0 to the one constant in its condition.
         condition = bodies[re.search(r"condition=%([\w.-]+)", rest)[1]]
-        (limit,) = re.findall(r"s32\[\]\S* constant\((\d+)\)", condition)
-        return int(limit)
+        (limit,) = (
+            x.rest for x in condition.values() if x.op == "constant" and x.shape.startswith("s32[]")
+        )
+        return int(limit.partition(")")[0])
 
     def cost(name: str) -> Counter[str]:
-        lines = [m.groups() for m in map(_LINE.match, bodies[name].splitlines()) if m]
-        shapes, total = {line[0]: line[1] for line in lines}, Counter[str]()
-        for _, shape, op, rest in lines:
+        shapes, total = {key: x.shape for key, x in bodies[name].items()}, Counter[str]()
+        for shape, op, rest in bodies[name].values():
             if op == "convolution":
-                lhs, rhs = (_arrays(shapes[x])[0][0] for x in re.findall(r"%([\w.-]+)", rest)[:2])
-                flops = _convolution_flops(_arrays(shape)[0][0], lhs, rhs, rest)
+                lhs, rhs = (arrays(shapes[x])[0][0] for x in re.findall(r"%([\w.-]+)", rest)[:2])
+                flops = _convolution_flops(arrays(shape)[0][0], lhs, rhs, rest)
                 precision = re.search(r"operand_precision=\{(\w+)", rest)
                 total.update(
                     flops=flops, passes=flops * _PASSES.get(precision[1] if precision else "", 1)
                 )
-            elif received := _received(op, shape, rest, devices):
+            elif received := received_bytes(op, shape, rest, devices):
                 # An all-reduce fused with a slice runs as a reduce-scatter, and a collective that
                 # overlaps compute is printed once in each fusion that it spans.
                 chain = re.search(r'chain_id="?(\d+)', rest)
@@ -163,4 +190,4 @@ def compiled_cost(text: str, devices: int, period: int = 1) -> Counter[str]:
                 total.update({k: v * share for k, v in inner.items()})
         return total
 
-    return cost(re.search(r"^ENTRY %([\w.-]+)", text, re.M)[1])
+    return cost(entry)

@@ -71,7 +71,7 @@ def _seconds(steppers: dict[Any, Stepper], rounds: int) -> dict[Any, float]:
 
 
 def _full_rank(x: np.ndarray) -> np.ndarray:
-    """Noise whose spectrum falls as 1 / k, on which the CPU's low-rank shortcut does not apply."""
+    """Noise whose spectrum falls as 1 / k. GPT-2's gradient is close to low rank."""
     noise = np.random.default_rng(0).standard_normal(x.shape, np.float32)
     return noise / np.sqrt(np.arange(1, x.shape[1] + 1, dtype=np.float32))
 

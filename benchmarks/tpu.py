@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 import hilbert_head as hh
 from benchmarks import hlo
-from benchmarks.harness import PERIOD, optax_muon, table
+from benchmarks.harness import PERIOD, abstract_state, optax_muon, table
 from hilbert_head.cli.train import config, mesh, step
 
 COLUMNS = [
@@ -52,14 +52,9 @@ def _head_alone(devices: list[Any]) -> Iterator[list[object]]:
         ("hilbert, Explicit axes", hh.hilbert(0.01), AxisType.Explicit),
     ):
         pod = jax.make_mesh((64, 4), ("fsdp", "tensor"), (kind, kind), devices=devices)
-
-        def place(x: Any, pod: Any = pod) -> jax.ShapeDtypeStruct:
-            spec = P("fsdp" if x.shape[0] > 1 else None, "tensor") if x.ndim == 2 else P()
-            spec = P(("fsdp", "tensor")) if x.shape == (4096, 4096) else spec
-            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(pod, spec))
-
-        grad = {"kernel": jax.ShapeDtypeStruct((4096, 262144), "float32")}
-        inputs = jax.tree.map(place, (grad, jax.eval_shape(tx.init, grad)))
+        where = NamedSharding(pod, P("fsdp", "tensor"))
+        grad = {"kernel": jax.ShapeDtypeStruct((4096, 262144), "float32", sharding=where)}
+        inputs = grad, abstract_state(tx, grad)
         shardings = jax.tree.map(lambda x: x.sharding, inputs)
         yield [name, *_figures(jax.jit(tx.update, out_shardings=shardings).lower(*inputs))]
 

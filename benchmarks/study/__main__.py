@@ -24,6 +24,7 @@ PARTS = {
     **{name: functools.partial(tables.setting, name=name) for name in protocol.SETTINGS},
     "rates": tables.rates,
     "ablations": tables.ablations,
+    "precision": tables.precision,
     "failures": tables.failures,
     "refit": tables.refit,
     "figure": figures.draw,

@@ -3,16 +3,13 @@
 import functools
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
-import jax
 import optax
-from jax import Array, lax
 
 import hilbert_head as hh
+from benchmarks import emulation
 from benchmarks.harness import optax_muon
 from benchmarks.study.soap import scale_by_soap
-from hilbert_head._geometry import products
 from hilbert_head.cli.train import optimizer
 from hilbert_head.cli.train.config import Config
 
@@ -40,21 +37,9 @@ def _paced(rate: optax.Schedule, tied: bool, **options: Any) -> Optimizer:
     return hh.paced(rate, center=not tied, **options)
 
 
-def _one_pass(rate: optax.Schedule, tied: bool) -> Optimizer:
-    """`paced`, with the inputs of its tall products rounded as a TPU rounds them."""
-
-    def rounded(a: Array, b: Array) -> Array:
-        return products.matmul(lax.reduce_precision(a, 8, 7), lax.reduce_precision(b, 8, 7))
-
-    def update(*args: Any) -> Any:
-        # Every product names its own precision. But JAX keys its traces by the default, so with
-        # another one, no trace with the other product is reused.
-        apart = jax.default_matmul_precision("bfloat16")
-        with apart, mock.patch.object(products, "one_pass", rounded):
-            return tx.update(*args)
-
-    tx = _paced(rate, tied)
-    return Optimizer(tx.init, update)
+def _emulated(platform: str, rate: optax.Schedule, tied: bool) -> Optimizer:
+    """`paced`, with the 16-bit products that it has on an accelerator."""
+    return emulation.emulated(_paced(rate, tied), platform)
 
 
 def _muon(rate: optax.Schedule, tied: bool, beta: float, weight_decay: float) -> Optimizer:
@@ -82,7 +67,8 @@ _HEADS: dict[str, Callable[..., Optimizer]] = {
     "soap": _soap,
     "paced": _paced,
     "stateless": functools.partial(_paced, carry=False),
-    "one_pass": _one_pass,
+    "as_on_gpu": functools.partial(_emulated, "cuda"),
+    "as_on_tpu": functools.partial(_emulated, "tpu"),
     "hilbert": lambda rate, tied, **options: hh.hilbert(rate, center=not tied, **options),
     "rownorm": lambda rate, tied, **options: hh.rownorm(rate, **options),
     "muon": _muon,

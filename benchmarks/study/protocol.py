@@ -53,12 +53,15 @@ ARMS = {
     "usual": Arm("AdamW (0.9, 0.95)", "adamw", (_DECAY, _EPS), {"b1": 0.9, "b2": 0.95}),
     "limited": Arm("AdamW, then `limit_diameter`", "limited", (_LIMIT, *_ADAM)),
     "soap": Arm("One-sided SOAP", "soap", _ADAM),
-    "one-pass": Arm("`paced`, one bfloat16 pass", "one_pass", source="adamw"),
     "hilbert": Arm("`hilbert`", "hilbert", (_MOMENTUM, _DECAY), _SHIFT, factor=10),
     "rownorm": Arm("`rownorm`", "rownorm", (_MOMENTUM, _DECAY), factor=0.7),
     "muon": Arm("Muon", "muon", (_MOMENTUM, _DECAY), factor=1.4),
 }
 MAIN = tuple(ARMS)[:7]
+EMULATED = {
+    "as-on-gpu": Arm("`paced`, with a GPU's 16-bit products", "as_on_gpu", source="adamw"),
+    "as-on-tpu": Arm("`paced`, with a TPU's 16-bit products", "as_on_tpu", source="adamw"),
+}
 ABLATIONS = {
     f"shift-{shift}": Arm(f"`max_shift={shift}`", "hilbert", (), {"max_shift": shift}, 1, "hilbert")
     for shift in (0.0, 0.3)

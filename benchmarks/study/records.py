@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import subprocess
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,18 @@ def short_hash(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def _commit() -> str:
+    command = ["git", "describe", "--always", "--dirty"]
+    found = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
+    return found.stdout.strip() or "unknown"
+
+
 class Records:
-    """A line's `run` says what was asked for, and its `source` on which tokens and programs."""
+    """A line's `run` says what was asked for, and its `source` on which tokens and programs.
+
+    Its `commit` names code that makes those programs, so that the run can be repeated after the
+    library has changed.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path, self.used = path, dict[str, Record]()
@@ -38,7 +49,7 @@ class Records:
         if not found:
             if source is None:
                 raise MissingRunError(run)
-            found = [key | make()]
+            found = [key | {"commit": _commit()} | make()]
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("a") as file:
                 file.write(json.dumps(found[0]) + "\n")

@@ -14,7 +14,7 @@ from benchmarks.study import protocol, refit, runs, search, texts
 from benchmarks.study.protocol import Options
 from benchmarks.study.records import Record, Records, short_hash
 
-_ARMS = protocol.ARMS | protocol.ABLATIONS
+_ARMS = protocol.ARMS | protocol.ABLATIONS | protocol.EMULATED
 _NO_CLIP = 1e30
 
 

@@ -72,6 +72,10 @@ def ablations(study: Study) -> None:
     _arms(study, "code", protocol.ABLATIONS, "hilbert", "`hilbert`, changed")
 
 
+def precision(study: Study) -> None:
+    _arms(study, "wide", protocol.EMULATED, "paced", "Wide, emulated")
+
+
 def summary(study: Study) -> None:
     def row(name: str) -> list[object]:
         adamw, paced, stateless = (study.report(name, arm) for arm in protocol.MAIN[:3])

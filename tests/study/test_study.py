@@ -86,7 +86,8 @@ def test_the_table_of_rates_reads_the_searches_own_runs():
             assert (found["run"]["head"], found["run"]["options"]["rate"]) == (head, factor * best)
 
 
-def test_the_one_pass_arm_is_traced_once_and_rounds_only_its_own_products():
+@pytest.mark.parametrize("arm", ["as_on_gpu", "as_on_tpu"])
+def test_an_emulated_arm_is_traced_once_and_rounds_only_its_own_products(arm):
     grad, traces = {"lm_head": {"kernel": ref.momentum().T}}, []
 
     def steps(head):
@@ -99,8 +100,8 @@ def test_the_one_pass_arm_is_traced_once_and_rounds_only_its_own_products():
 
         return [step(grad) for _ in range(3)][-1]
 
-    before, rounded, after = map(steps, ["paced", "one_pass", "paced"])
-    assert traces == ["paced", "one_pass", "paced"]
+    before, rounded, after = map(steps, ["paced", arm, "paced"])
+    assert traces == ["paced", arm, "paced"]
     np.testing.assert_array_equal(before, after)
     assert 1e-4 < ref.error(rounded, np.asarray(before, "float64")) < 0.05
 

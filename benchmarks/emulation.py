@@ -1,0 +1,91 @@
+"""Runs on a CPU the program that the library compiles for a GPU or a TPU.
+
+The library's own branch for the platform runs as it is, with its 16-bit operands and results. Two
+things that the hardware would add are emulated here: a TPU's `Precision.HIGH`, and optionally the
+way that tensor cores truncate their sums.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+ACCELERATORS = ("cuda", "tpu")
+# Every product in the library names its precision, so the default changes no result. But JAX keys
+# its caches by it, so with a default of their own the emulations share no trace with real runs.
+_CACHE_KEYS = {("cuda", False): "tensorfloat32", ("tpu", False): "bfloat16"}
+_CACHE_KEYS |= {("cuda", True): "F32_F32_F32", ("tpu", True): "float32"}
+_matmul = jnp.matmul
+
+
+def _three_bfloat16_passes(a: Array, b: Array) -> Array:
+    a_high, b_high = lax.reduce_precision(a, 8, 7), lax.reduce_precision(b, 8, 7)
+    a_low, b_low = lax.reduce_precision(a - a_high, 8, 7), lax.reduce_precision(b - b_high, 8, 7)
+    terms = (a_low, b_high), (a_high, b_low), (a_high, b_high)
+    return sum(_matmul(x, y, precision="highest") for x, y in terms)
+
+
+def _truncated_sum(a: Array, b: Array) -> Array:
+    """Adds eight products at a time to a float32 total, and rounds towards zero each time.
+
+    That is an A100's behaviour (arXiv 2512.07004) but for the bits that it drops from each product.
+    """
+    spare = -len(b) % 8
+    a = jnp.pad(a.T.astype("float32"), ((0, spare), (0, 0))).reshape(-1, 8, len(a))
+    b = jnp.pad(b.astype("float32"), ((0, spare), (0, 0))).reshape(-1, 8, b.shape[1])
+
+    def add(total: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
+        term = _matmul(pair[0].T, pair[1], precision="highest")
+        nearest = total + term
+        overshot = ((nearest - total) - term) * jnp.sign(nearest) > 0
+        return jnp.where(overshot, jnp.nextafter(nearest, jnp.float32(0)), nearest), None
+
+    return lax.scan(add, jnp.zeros((a.shape[2], b.shape[2]), "float32"), (a, b))[0]
+
+
+@contextlib.contextmanager
+def as_on(platform: str, *, truncate: bool = False) -> Iterator[None]:
+    """Whatever is traced inside takes the branches of "cuda" or "tpu". "cpu" changes nothing."""
+    if platform == "cpu":
+        yield
+        return
+
+    def chosen_branch(*args: Any, default: Callable, **branches: Callable) -> Any:
+        return branches.get(platform, default)(*args)
+
+    def matmul(a: Array, b: Array, *, precision: Any = None, **options: Any) -> Array:
+        if precision == lax.Precision.HIGH:
+            return _three_bfloat16_passes(a, b)
+        if result := options.get("preferred_element_type") if a.dtype.itemsize == 2 else None:
+            # Products of 16-bit numbers are exact in float32, which a CPU multiplies faster. The
+            # roundings are made explicit, because XLA may drop a cast to 16 bits and back.
+            wide = [_rounded(x.astype("float32"), x.dtype) for x in (a, b)]
+            total = _truncated_sum(*wide) if truncate else _matmul(*wide, precision="highest")
+            return _rounded(total, result).astype(result)
+        return _matmul(a, b, precision=precision or lax.Precision.HIGHEST, **options)
+
+    with (
+        jax.default_matmul_precision(_CACHE_KEYS[platform, truncate]),
+        mock.patch.object(lax, "platform_dependent", chosen_branch),
+        mock.patch.object(jnp, "matmul", matmul),
+    ):
+        yield
+
+
+def _rounded(x: Array, dtype: Any) -> Array:
+    return lax.reduce_precision(x, 8, jnp.finfo(dtype).nmant)
+
+
+def emulated(tx: optax.GradientTransformation, platform: str) -> optax.GradientTransformation:
+    """`tx`, with the arithmetic that it has on `platform`."""
+
+    def update(*args: Any, **extra: Any) -> Any:
+        with as_on(platform):
+            return tx.update(*args, **extra)
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)
