@@ -26,7 +26,8 @@ from jax.sharding import PartitionSpec as P
 
 import hilbert_head as hh
 from benchmarks import hlo, roofline
-from benchmarks.harness import PERIOD, abstract_state, optax_muon, table
+from benchmarks.harness import abstract_state, table
+from hilbert_head._check.timing import PERIOD, optax_muon
 
 SHAPES = (50257, 768), (262144, 4096)
 ADAMW, MUON = "optax.adamw", "optax.contrib.scale_by_muon"

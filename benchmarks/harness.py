@@ -12,7 +12,6 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 FIGURES = Path(__file__).parents[1] / "docs" / "figures"
-PERIOD = 8  # Steps from one of paced's refreshes to the next.
 
 
 def interleaved(calls: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
@@ -33,14 +32,6 @@ def table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
     for row in rows:
         cells = (f"{x:.3g}" if isinstance(x, float | jax.Array) else str(x) for x in row)
         print(f"| {' | '.join(cells)} |", flush=True)
-
-
-def optax_muon(**options: Any) -> optax.GradientTransformation:
-    """`scale_by_muon`, which raises on any tree unless it is given dimension numbers."""
-    numbers = optax.contrib.MuonDimensionNumbers()
-    return optax.contrib.scale_by_muon(
-        weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: numbers, tree), **options
-    )
 
 
 def abstract_state(tx: optax.GradientTransformation, params: Any) -> Any:

@@ -1,7 +1,7 @@
 """What a program that was compiled for a GPU would cost, from its kernels and the data sheet.
 
-A kernel takes as long as the slowest of three things: moving its bytes, doing its matmuls, and being
-launched. That assumes peak rates, no cache, and memory that is read in order.
+A kernel takes as long as the slowest of three things: moving its bytes, doing its matmuls, and
+being launched. That assumes peak rates, no cache, and memory that is read in order.
 """
 
 import math
@@ -64,7 +64,7 @@ def _bytes_written(kernel: hlo.Instruction, fusion: Body) -> int:
 
 
 def _matmul(x: hlo.Instruction, body: Body, gpu: Gpu) -> tuple[float, int]:
-    """Its seconds, and how many terms tensor cores add into each entry. Both are 0 if it is none."""
+    """Its seconds, and how many terms tensor cores add into each entry. Other ops give zeros."""
     if x.op != "dot" and "__cublas" not in x.rest:
         return 0, 0
     left = body[x.operands[0]].shape

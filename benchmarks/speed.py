@@ -14,7 +14,8 @@ import optax
 
 import hilbert_head as hh
 from benchmarks import gradients, hlo
-from benchmarks.harness import PERIOD, interleaved, machine, optax_muon, table
+from benchmarks.harness import interleaved, machine, table
+from hilbert_head._check.timing import PERIOD, optax_muon
 
 MUON, ADAMW, FULL_RANK = "optax.contrib.scale_by_muon", "optax.adamw", "paced, on a full-rank input"
 NEWTON_SCHULZ = "momentum + scale_by_newton_schulz"

@@ -17,7 +17,8 @@ from msgspec.structs import replace
 
 import hilbert_head as hh
 from benchmarks import hlo
-from benchmarks.harness import PERIOD, abstract_state, optax_muon, table
+from benchmarks.harness import abstract_state, table
+from hilbert_head._check.timing import PERIOD, optax_muon
 from hilbert_head.cli.train import config, mesh, step
 
 COLUMNS = [

@@ -8,8 +8,8 @@ import optax
 
 import hilbert_head as hh
 from benchmarks import emulation
-from benchmarks.harness import optax_muon
 from benchmarks.study.soap import scale_by_soap
+from hilbert_head._check.timing import optax_muon
 from hilbert_head.cli.train import optimizer
 from hilbert_head.cli.train.config import Config
 

@@ -1,0 +1,1 @@
+"""What `python -m hilbert_head.check` runs."""

@@ -1,0 +1,125 @@
+"""The checks of correctness: on a head of the user's shape, and on inputs that trouble hardware."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.sharding import Sharding
+
+import hilbert_head as hh
+from hilbert_head._check import float64
+
+_DISTINCT_ROWS, _STEPS = 2048, 10  # Ten steps include some that do not refresh the preconditioner.
+# The unit roundoff of the 16-bit type in which each platform takes `paced`'s large products.
+_ROUNDOFF = {"gpu": 2.0**-11, "tpu": 2.0**-8}
+
+
+class Finding(NamedTuple):
+    """A measured `value`, which must be at most `limit`. NaN fails."""
+
+    subject: str
+    measure: str
+    value: float
+    limit: float
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.value <= self.limit)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def repeated(rows: Array, height: int, sharding: Sharding) -> Array:
+    """A (d, V) head, as Flax stores it, whose tokens go round the (n, d) `rows`."""
+    head = jnp.tile(rows.T, (1, -(-height // len(rows))))[:, :height]
+    return jax.lax.with_sharding_constraint(head, sharding)
+
+
+@jax.jit
+def _relative_error(found: Array, wanted: Array) -> Array:
+    return jnp.sqrt(jnp.sum((found - wanted) ** 2) / jnp.maximum(jnp.sum(wanted**2), 1e-30))
+
+
+def on_a_head(height: int, width: int, sharding: Sharding, platform: str) -> Iterator[Finding]:
+    """Runs each optimizer on bursty gradients. Every update must be finite, right and in bounds."""
+    distinct = min(height, _DISTINCT_ROWS)
+    grads = float64.gradients(distinct, width, _STEPS)
+    copies = np.bincount(np.arange(height) % distinct).astype(np.float64)
+
+    def head(rows: np.ndarray, dtype: str = "float32") -> Array:
+        return repeated(rows.astype(np.float32), height, sharding).astype(dtype)
+
+    def check(
+        name: str,
+        tx: optax.GradientTransformation,
+        inputs: Sequence[np.ndarray] = grads,
+        *,
+        dtype: str = "float32",
+        bound: float | None = None,
+        wanted: Iterable[np.ndarray] | None = None,
+        tolerance: float = 1e-3,
+    ) -> Iterator[Finding]:
+        update_fn, expected = jax.jit(tx.update, donate_argnums=1), iter(wanted or ())
+        state, errors, diameters = tx.init({"kernel": head(inputs[0], dtype)}), [], []
+        for grad in inputs:
+            updates, state = update_fn({"kernel": head(grad, dtype)}, state)
+            update = updates["kernel"]
+            if wanted is not None:
+                errors.append(float(_relative_error(update, head(next(expected)))))
+            if bound is not None:
+                sample, finite = np.asarray(update[:, :distinct]).T, jnp.isfinite(update).all()
+                diameters.append(float64.diameter(sample) / bound if finite else np.nan)
+        if errors:
+            yield Finding(name, "error against float64", np.max(errors), tolerance)
+        if diameters:
+            yield Finding(name, "diameter / bound", np.max(diameters), 1)
+
+    # The preconditioner enlarges the rounding of the products, and more so at larger widths.
+    tolerance = max(_ROUNDOFF.get(platform, 0) * (4 + width**0.5), 1e-3)
+    whitened, bound, last = float64.whitened(grads, copies), 2 * width**0.5, grads[-3:]
+    for name, carry, clip in (("paced", True, 1), ("paced(carry=False)", False, 8)):
+        wanted = float64.paced(whitened, copies, carry)
+        tx = hh.paced(1.0, carry=carry)
+        yield from check(name, tx, bound=clip * bound, wanted=wanted, tolerance=tolerance)
+    yield from check("paced, bfloat16 gradient", hh.paced(1.0), last, dtype="bfloat16", bound=bound)
+    # The bound of `rownorm` leaves no room for rounding.
+    wanted = float64.rownorm(last, copies)
+    yield from check("rownorm", hh.rownorm(1.0), last, bound=2 * (1 + 1e-5), wanted=wanted)
+    tx, wanted = hh.scale_by_newton_schulz(), float64.newton_schulz(grads[:2], copies)
+    yield from check("scale_by_newton_schulz", tx, grads[:2], wanted=wanted, tolerance=0.05)
+    yield from check("hilbert", hh.hilbert(1.0), last, bound=1)
+
+
+def on_hard_inputs() -> Iterator[Finding]:
+    """Faults that only an accelerator can show, each on the smallest input that would show it."""
+    rng = np.random.default_rng(0)
+
+    # A GPU keeps subnormal numbers, and the RMS of a row that falls silent decays into them.
+    grads = np.tile(rng.normal(size=(8, 4)).astype(np.float32), (40, 1, 1))
+    grads[:, 3], grads[0, 3, 0] = 0, 1.3e-38
+    tx = hh.paced(1.0, vocab_axis=0)
+    updates = jax.lax.scan(lambda s, g: tx.update(g, s)[::-1], tx.init(grads[0]), grads)[1]
+    yield Finding("A row falls silent", "entries not finite", np.sum(~np.isfinite(updates)), 0)
+
+    # Tensor cores truncate as they sum. The least damping is 1e-5 of the trace.
+    x = np.outer(rng.normal(size=2**18), rng.normal(size=16)).astype(np.float32)
+    tx = hh.scale_by_running_gram(damping=1e-4, vocab_axis=0)
+    state: hh.RunningGramState = jax.jit(tx.update)(x, tx.init(x))[1]
+    values = np.linalg.eigvalsh(np.asarray(state.gram[0], np.float64))
+    measure = "-(lowest eigenvalue) / trace"
+    yield Finding("Gram matrix of 262,144 rows", measure, -values[0] / values.sum(), 1e-5)
+
+    # If the Gram matrix is indefinite all the same, the update must keep its size.
+    state = state._replace(gram=(state.gram[0] - 1e-3 * jnp.eye(16, dtype=jnp.float32),))
+    gain = np.linalg.norm(np.asarray(jax.jit(tx.update)(x, state)[0])) / np.linalg.norm(x)
+    yield Finding("An indefinite Gram matrix", "change of the update's size", abs(gain - 1), 0.5)
+
+    # Some TPUs divide inexactly. A narrow head has the least room for that.
+    x = (rng.normal(size=(2**16, 4)) * rng.lognormal(3, 1, (2**16, 1))).astype(np.float32)
+    tx = hh.limit_diameter(2.0, vocab_axis=0)
+    largest = float64.norms(np.asarray(jax.jit(tx.update)(x, tx.init(x))[0])).max()
+    yield Finding("Clipping 65,536 rows", "largest norm / limit", largest, 1)
