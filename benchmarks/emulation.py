@@ -1,8 +1,8 @@
 """Runs on a CPU the program that the library compiles for a GPU or a TPU.
 
-The library's own branch for the platform runs as it is, with its 16-bit operands and results. Two
-things that the hardware would add are emulated here: a TPU's `Precision.HIGH`, and optionally the
-way that tensor cores truncate their sums.
+The library's own branch for the platform runs as it is, with its 16-bit operands and results. What
+the hardware would add is emulated here: the meaning of each `Precision`, and optionally the way
+that tensor cores truncate their sums.
 """
 
 import contextlib
@@ -36,8 +36,8 @@ def _truncated_sum(a: Array, b: Array) -> Array:
     That is an A100's behaviour (arXiv 2512.07004) but for the bits that it drops from each product.
     """
     spare = -len(b) % 8
-    a = jnp.pad(a.T.astype("float32"), ((0, spare), (0, 0))).reshape(-1, 8, len(a))
-    b = jnp.pad(b.astype("float32"), ((0, spare), (0, 0))).reshape(-1, 8, b.shape[1])
+    a = jnp.pad(a.T, ((0, spare), (0, 0))).reshape(-1, 8, len(a))
+    b = jnp.pad(b, ((0, spare), (0, 0))).reshape(-1, 8, b.shape[1])
 
     def add(total: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
         term = _matmul(pair[0].T, pair[1], precision="highest")
@@ -59,15 +59,17 @@ def as_on(platform: str, *, truncate: bool = False) -> Iterator[None]:
         return branches.get(platform, default)(*args)
 
     def matmul(a: Array, b: Array, *, precision: Any = None, **options: Any) -> Array:
-        if precision == lax.Precision.HIGH:
+        if precision == lax.Precision.HIGHEST:
+            return _matmul(a, b, precision=precision, **options)
+        if precision == lax.Precision.HIGH and platform == "tpu":
             return _three_bfloat16_passes(a, b)
-        if result := options.get("preferred_element_type") if a.dtype.itemsize == 2 else None:
-            # Products of 16-bit numbers are exact in float32, which a CPU multiplies faster. The
-            # roundings are made explicit, because XLA may drop a cast to 16 bits and back.
-            wide = [_rounded(x.astype("float32"), x.dtype) for x in (a, b)]
-            total = _truncated_sum(*wide) if truncate else _matmul(*wide, precision="highest")
-            return _rounded(total, result).astype(result)
-        return _matmul(a, b, precision=precision or lax.Precision.HIGHEST, **options)
+        # One pass. A GPU would take float32 operands as TF32, which has float16's precision. The
+        # roundings are explicit, because XLA may drop a cast to 16 bits and back.
+        narrow = {"cuda": "float16", "tpu": "bfloat16"}[platform]
+        result = options.get("preferred_element_type", a.dtype)
+        a, b = (_rounded(x, narrow if x.dtype == "float32" else x.dtype) for x in (a, b))
+        total = _truncated_sum(a, b) if truncate else _matmul(a, b, precision="highest")
+        return _rounded(total, result).astype(result)
 
     with (
         jax.default_matmul_precision(_CACHE_KEYS[platform, truncate]),
@@ -78,7 +80,7 @@ def as_on(platform: str, *, truncate: bool = False) -> Iterator[None]:
 
 
 def _rounded(x: Array, dtype: Any) -> Array:
-    return lax.reduce_precision(x, 8, jnp.finfo(dtype).nmant)
+    return lax.reduce_precision(x.astype("float32"), 8, jnp.finfo(dtype).nmant)
 
 
 def emulated(tx: optax.GradientTransformation, platform: str) -> optax.GradientTransformation:

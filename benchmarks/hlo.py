@@ -49,7 +49,8 @@ def _traced(jaxpr: Any, platform: str, period: int) -> Counter[str]:
             raise ValueError("Cannot count a loop whose length is not known.")
         inner = [(params[key], 1.0) for key in ("jaxpr", "call_jaxpr") if key in params]
         if name == "scan":
-            total.update(trips=params["length"])
+            unrolled = params["unroll"] is True or params["unroll"] in (0, params["length"])
+            total.update(trips=0 if unrolled else params["length"])
             inner = [(params["jaxpr"], params["length"])]
         elif kinds := params.get("branches_platforms"):
             chosen = next(i for i, kind in enumerate(kinds) if kind is None or platform in kind)
@@ -57,14 +58,18 @@ def _traced(jaxpr: Any, platform: str, period: int) -> Counter[str]:
         elif name == "cond":
             inner = list(zip(params["branches"], (1 - 1 / period, 1 / period), strict=True))
         for body, times in inner:
-            total.update({k: v * times for k, v in _traced(body, platform, period).items()})
+            found = _traced(body, platform, period)
+            total.update({k: v * times for k, v in found.items()})
+            if name == "cond" and not params.get("branches_platforms"):
+                total["conditional trips"] += found["trips"]
     return total
 
 
 def traced_cost(function: Any, *args: Any, platform: str, period: int = 1) -> Counter[str]:
     """Matmul `flops` and loop `trips` of what `platform` is given to compile.
 
-    A condition counts as true once in each `period` steps.
+    `conditional trips` are those of loops inside a conditional. A condition counts as true once in
+    each `period` steps.
     """
     return _traced(jax.make_jaxpr(function)(*args), platform, period)
 

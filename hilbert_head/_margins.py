@@ -25,7 +25,7 @@ def norm_error(width: int, dtype: DTypeLike) -> float:
 
 def clip_radius(diameter: Array, rows: Rows) -> Array:
     """The norm to clip rows to, so that no two of them are further apart than `diameter`."""
-    return jnp.maximum(diameter, 0) / 2 * (1 - 3 * norm_error(rows.width, diameter.dtype))
+    return 0.5 * jnp.maximum(diameter, 0) * (1 - 3 * norm_error(rows.width, diameter.dtype))
 
 
 def cast_margin(dtype: DTypeLike, norm_share: float) -> float:

@@ -21,7 +21,18 @@ FACTORIES = {
     "hilbert": (hh.hilbert, {"learning_rate": 0.1}),
     "rownorm": (hh.rownorm, {"learning_rate": 0.1}),
 }
-each = pytest.mark.parametrize("name", FACTORIES)
+# Those whose matmuls differ between platforms, with the accelerators that they are also run as on.
+_EMULATED = [
+    pytest.param(name, marks=pytest.mark.as_on(platform), id=f"{name} as on {platform}")
+    for name, platform in [
+        ("paced", "cuda"),
+        ("paced", "tpu"),
+        ("running_gram", "cuda"),
+        ("hilbert", "cuda"),
+        ("newton_schulz", "tpu"),
+    ]
+]
+each = pytest.mark.parametrize("name", [*FACTORIES, *_EMULATED])
 
 
 def make(name, **options):

@@ -7,6 +7,8 @@ import pytest
 import reference
 from hypothesis import HealthCheck, settings
 
+from benchmarks import emulation
+
 # The suite's time is nearly all compilation, which these flags cut several times over. Set
 # XLA_FLAGS, even to nothing, to test fully optimised code, as .ci/run also does.
 _OLD_EMITTER = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
@@ -30,3 +32,17 @@ settings.load_profile("seeded")
 def real(request):
     """A real head gradient, with tokens on axis 0."""
     return getattr(reference, request.param)()
+
+
+@pytest.fixture(autouse=True)
+def _marked_platform(request):
+    marker = request.node.get_closest_marker("as_on")
+    with emulation.as_on(marker.args[0] if marker else "cpu"):
+        yield
+
+
+@pytest.fixture(params=emulation.ACCELERATORS)
+def accelerator(request):
+    """The test runs the program of a GPU, and then of a TPU."""
+    with emulation.as_on(request.param):
+        yield request.param

@@ -99,7 +99,7 @@ def limited(inputs, radius, carry=True, beta=0):
     for x in inputs:
         owed = carry * owed + wide(x)
         step = cut((1 - beta) * owed, radius)
-        owed = cut(owed - step, 32 * radius)
+        owed = cut(owed - step, max(32, beta / (1 - beta)) * radius)
         yield step
 
 
@@ -123,23 +123,6 @@ def ratio(x):
 
 def error(actual, expected):
     return np.linalg.norm(wide(actual) - wide(expected)) / np.linalg.norm(wide(expected))
-
-
-def emulated(bits, passes):
-    """A product of inputs that are split into parts of `bits` bits, as an accelerator makes it."""
-
-    def product(a, b):
-        def split(x):
-            parts = []
-            for _ in range(3):
-                parts.append(jax.lax.reduce_precision(x - sum(parts), 8, bits))
-            return parts
-
-        a, b = split(a), split(b)
-        terms = [(0, 0), (0, 1), (1, 0), (1, 1), (0, 2), (2, 0)][:passes]
-        return sum(a[i] @ b[j] for i, j in reversed(terms))
-
-    return product
 
 
 def steps(tx, grads, params=None):

@@ -103,7 +103,7 @@ def ascend(
     y: Array,
     rows: Rows,
     project: Callable[[Array], Array],
-    rates: Array,
+    step_sizes: Array,
     sharpnesses: Array,
 ) -> tuple[Array, Array]:
     """Projected Adam over all pairs, with one second moment a row.
@@ -113,17 +113,17 @@ def ascend(
 
     def step(carry: Any, knobs: tuple[Array, Array]) -> tuple[Any, None]:
         y, momentum, power, best, best_score = carry
-        rate, sharpness = knobs
+        step_size, sharpness = knobs
         score, g = gradient(_all_pairs_field(y, rows, sharpness), rows, sharpness)
         best, best_score = jnp.where(score > best_score, y, best), jnp.maximum(score, best_score)
         momentum = 0.8 * momentum + 0.2 * g
         power = 0.95 * power + 0.05 * jnp.sum(g * g, axis=1, keepdims=True)
         # The floor keeps rows that are in no extreme pair from wandering at full speed.
-        speed = rate * reciprocal(safe_sqrt(power + 1e-6 * rows.devices.max(power.max())))
+        speed = step_size * reciprocal(safe_sqrt(power + 1e-6 * rows.devices.max(power.max())))
         return (project(y + speed * momentum), momentum, power, best, best_score), None
 
     start = (y, jnp.zeros_like(y), jnp.zeros_like(y[:, :1]), y, jnp.array(-jnp.inf, y.dtype))
-    *_, best, best_score = lax.scan(step, start, (rates, sharpnesses))[0]
+    *_, best, best_score = lax.scan(step, start, (step_sizes, sharpnesses))[0]
     return best, best_score
 
 

@@ -44,7 +44,7 @@ def distances(x: Array, centre: Array, rows: Rows) -> Array:
 
 
 def outermost(x: Array, radii: Array, rows: Rows) -> Array:
-    """The row with the largest radius."""
+    """The row with the largest radius, on whichever device it is."""
     here = _largest(rows.mask(radii, -1), rows)[1]
     return rows.devices.sum(here.any() * jnp.take(x, here.argmax(keepdims=True), rows.axis))
 

@@ -47,8 +47,9 @@ def _spread(z: Array, radii: Array, code: Array, radius: Array, reach: Array) ->
     # each row, which saves two passes over the head.
     overlap = jnp.sum(code * z, axis=-1)
     radial = flatten * overlap
-    norm = safe_sqrt(1 - 2 * radial * overlap + (radial * radii) ** 2)
-    along = safe_sqrt(reach**2 - (contraction * radii) ** 2) * reciprocal(jnp.maximum(norm, 1e-2))
+    # That formula cancels where the code is nearly radial, so it is not trusted below 0.01.
+    norm = jnp.maximum(safe_sqrt(1 - 2 * radial * overlap + (radial * radii) ** 2), 0.01)
+    along = safe_sqrt(reach**2 - (contraction * radii) ** 2) * reciprocal(norm)
     inwards = along * radial + contraction
     length = safe_sqrt(along**2 - 2 * along * inwards * overlap + (inwards * radii) ** 2)
     fit = clip_factor(length, reach)
@@ -57,10 +58,12 @@ def _spread(z: Array, radii: Array, code: Array, radius: Array, reach: Array) ->
 
 def _all_pairs_shift(z: Array, spread: Array, rows: Rows, reach: Array) -> Array:
     before, after = ascent.log_ratio(z, rows), ascent.log_ratio(z + spread, rows)
-    rates = reach * jnp.geomspace(0.3, 0.03, EXACT_STEPS, dtype=z.dtype)
+    step_sizes = reach * jnp.geomspace(0.3, 0.03, EXACT_STEPS, dtype=z.dtype)
     sharpnesses = jnp.geomspace(15, 150, EXACT_STEPS, dtype=z.dtype)
     start = jnp.where(after > before, z + spread, z)
-    best, _ = ascent.ascend(start, rows, lambda y: z + _within(y - z, reach), rates, sharpnesses)
+    best, _ = ascent.ascend(
+        start, rows, lambda y: z + _within(y - z, reach), step_sizes, sharpnesses
+    )
     return best - z
 
 
@@ -165,9 +168,9 @@ def maximize(x: Array, rows: Rows) -> Array:
     y = standardize(x * unit_scale(rows.peak(x)))
     # Coincident rows feel no force, and a flat cloud none out of its plane.
     jitter = spherical_code.make(jax.random.key(0), rows.height, x.shape[1], x.dtype)(rows.index)
-    rates = jnp.geomspace(0.2, 1e-4, FREE_STEPS, dtype=x.dtype)
+    step_sizes = jnp.geomspace(0.2, 1e-4, FREE_STEPS, dtype=x.dtype)
     sharpnesses = jnp.geomspace(2, 2000, FREE_STEPS, dtype=x.dtype)
     start = standardize(y + 1e-2 * jitter)
-    best, score = ascent.ascend(start, rows, standardize, rates, sharpnesses)
+    best, score = ascent.ascend(start, rows, standardize, step_sizes, sharpnesses)
     best = jnp.where(score > ascent.log_ratio(y, rows), best, y)
     return jnp.moveaxis(best * reciprocal(pairs.farthest(best, rows).distance), 0, axis)

@@ -249,6 +249,14 @@ def test_long_attention_is_exact_and_never_holds_all_scores():
     assert long.memory_analysis().temp_size_in_bytes < 8192**2 * 4 / 4
 
 
+def test_bfloat16_attention_names_no_algorithm_that_a_t4_lacks():
+    qkv = jnp.asarray(ref.gaussian(3 * 32, 16).reshape(3, 1, 32, 2, 8), "bfloat16")
+    attend = jax.jit(model._attend)
+    assert "algorithm" not in attend.trace(*qkv).lower(lowering_platforms=("cuda",)).as_text()
+    wanted = jax.nn.dot_product_attention(*qkv.astype("float32"), is_causal=True)
+    assert ref.error(attend(*qkv), wanted) < 0.01
+
+
 def test_a_tied_model_trains_and_is_inspected_as_tied(home, capsys, refusal):
     command = ["train", "--config", str(home / "run.json"), "--model.tied", "--mesh.fsdp", "2"]
     assert "tied" in refusal(*command, "--head", "rownorm")

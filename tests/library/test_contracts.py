@@ -12,7 +12,6 @@ import reference as ref
 from catalogue import FACTORIES, each, make
 
 import hilbert_head as hh
-from benchmarks import hlo
 
 X = jnp.asarray(ref.small()) * 100
 GRADS = [{"weight": X}, {"weight": X[::-1]}]
@@ -112,7 +111,7 @@ def test_other_dtypes_give_the_float32_answer(name, dtype, tolerance):
     assert ref.error(found, ref.once(tx, {"weight": np.float32(grad)})["weight"]) < tolerance
 
 
-@each
+@pytest.mark.parametrize("name", FACTORIES)
 def test_compiles_once_and_lowers_for_accelerators(name):
     tx, traces = make(name), []
 
@@ -126,31 +125,22 @@ def test_compiles_once_and_lowers_for_accelerators(name):
     update.trace(GRADS[1], run(tx)[1])
     assert len(traces) == 1
     for platform, allowed in [("tpu", {"HIGH", "HIGHEST"}), ("cuda", {"HIGHEST"})]:
-        with jax.default_matmul_precision("bfloat16"):
+        with jax.default_matmul_precision("high"):  # A product that names no precision takes this.
             text = jax.export.export(update, platforms=[platform])(GRADS[0], state).mlir_module()
         assert "callback" not in text
-        products = re.findall(r"stablehlo.dot_general.*", text)
-        coarse = {"DEFAULT"} if "paced" in name or "gram" in name else set()
-        for product in products:
-            three_passes = platform == "cuda" and "num_primitive_operations = 3" in product
+        for product in re.findall(r"stablehlo.dot_general.*", text):
+            assert "algorithm" not in product  # XLA has none of these for a T4.
             precision = re.findall(r"precision = \[(\w+)", product) or ["DEFAULT"]
-            assert three_passes or precision[0] in allowed | coarse
-
-
-@pytest.mark.parametrize("platform", ["tpu", "cuda"])
-@pytest.mark.parametrize(("name", "most"), [("hilbert", 29), ("paced", 4)])
-def test_an_accelerator_makes_few_loop_trips(name, most, platform):
-    tx, grad = make(name), {"kernel": jax.ShapeDtypeStruct((768, 50257), "float32")}
-    inputs = grad, jax.eval_shape(tx.init, grad)
-    assert 0 < hlo.traced_cost(tx.update, *inputs, platform=platform, period=8)["trips"] <= most
+            in_16_bits = re.search(r"\(tensor<\w+f16>, tensor<\w+f16>\)", product)
+            assert in_16_bits or precision[0] in allowed
 
 
 @each
-def test_orientation_and_padding_change_nothing(name):
+@pytest.mark.parametrize("padding", [1e6, np.nan])
+def test_orientation_and_padding_change_nothing(name, padding):
     expected = run(make(name))[0][1]["weight"]
-    padded = [
-        {"kernel": jnp.pad(g["weight"].T, ((0, 0), (0, 20)), constant_values=1e6)} for g in GRADS
-    ]
+    widths = (0, 0), (0, 20)
+    padded = [{"kernel": jnp.pad(g["weight"].T, widths, constant_values=padding)} for g in GRADS]
     found = run(make(name, vocab_size=300), padded)[0][1]["kernel"].T
     assert name == "monitor" or not found[300:].any()
     if name == "separate_exact":
@@ -189,15 +179,29 @@ def test_a_traced_init_takes_parameters_in_host_memory(name):
 
 # The exact diameter is a search, which JAX refuses to differentiate in reverse.
 @pytest.mark.parametrize("name", [name for name in FACTORIES if name != "diameter_exact"])
-def test_derivatives_are_finite_beside_zero_and_padded_rows(name):
+def test_derivatives_are_finite_beside_zero_tiny_and_padded_rows(name):
     tx, direction = make(name, vocab_size=298), ref.gaussian(*X.shape)
 
     def moved(x):
         return jnp.vdot(run(tx, [{"weight": x}])[0][0]["weight"], direction)
 
-    derivative = jax.jit(jax.grad(moved))(X.at[7].set(0))
+    derivative = jax.jit(jax.grad(moved))(X.at[7].set(0).at[8].mul(1e-20).at[9].mul(1e-30))
     assert np.isfinite(derivative).all()
     assert derivative.any()
+
+
+@pytest.mark.parametrize("name", ["running_gram", "paced", "rownorm", "limit_diameter"])
+def test_derivatives_pass_through_injected_hyperparameters(name):
+    factory, options = FACTORIES[name]
+    direction = ref.gaussian(*X.shape)
+
+    def derivative(tx):
+        def moved(x, state):
+            return jnp.vdot(tx.update({"weight": x}, state, GRADS[0])[0]["weight"], direction)
+
+        return jax.jit(jax.grad(moved))(X, tx.init(GRADS[0]))
+
+    close(derivative(optax.inject_hyperparams(factory)(**options)), derivative(make(name)))
 
 
 @each

@@ -1,17 +1,14 @@
-"""Heads so large that a CPU reduces them by folding. Both sizes leave a fold some rows over."""
+"""Heads whose Gram matrix is summed in several blocks, the last of them short."""
 
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference as ref
 from catalogue import make
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-
-from hilbert_head._geometry import folding
 
 both_axes = pytest.mark.parametrize("axis", [0, 1])
 
@@ -20,22 +17,11 @@ both_axes = pytest.mark.parametrize("axis", [0, 1])
 def head():
     x = np.tile(ref.widened(131), (32, 1))[:32_027]
     x = x * np.random.default_rng(0).uniform(0.5, 1.5, x.shape).astype(np.float32)
-    assert folding.applies(x, 0)
-    assert folding.applies(x, 1)
     return x
 
 
 def once(name, x, axis):
     return np.moveaxis(ref.once(make(name, vocab_axis=axis), np.moveaxis(x, 0, axis)), axis, 0)
-
-
-@both_axes
-def test_folds_agree_with_float64(axis):
-    x = head()
-    total, top = (folding.reduce(jnp.asarray(x), axis, op) for op in (folding.SUM, folding.MAX))
-    error = np.abs(total - ref.wide(x).sum(axis, keepdims=True))
-    assert (error <= 1e-6 * np.abs(x).sum(axis, keepdims=True)).all()
-    np.testing.assert_array_equal(top, x.max(axis, keepdims=True))
 
 
 @both_axes
@@ -45,21 +31,11 @@ def test_folds_agree_with_float64(axis):
         ("paced", lambda x: ref.paced([x], 0.1)[0]),
         ("rownorm", lambda x: -0.1 * ref.centre(ref.unit(ref.centre(x), 1e-8))),
         ("normalize_rows", ref.unit),
+        ("newton_schulz", ref.newton_schulz),
     ],
 )
-def test_steps_agree_with_float64(name, exact, axis):
-    assert ref.error(once(name, head(), axis), exact(head())) < 1e-3
-
-
-@both_axes
-def test_folding_does_not_change_hilbert(axis, monkeypatch):
-    x = head()
-    folded = once("hilbert", x, axis)
-    monkeypatch.setattr(folding, "LEAST_SIZE", np.inf)
-    jax.clear_caches()
-    plain = once("hilbert", x, axis)
-    jax.clear_caches()
-    assert ref.error(folded, plain) < 1e-3
+def test_updates_agree_with_float64(name, exact, axis):
+    assert ref.error(once(name, head(), axis), exact(head())) < (3e-4 if "newton" in name else 5e-5)
 
 
 @both_axes
@@ -71,7 +47,7 @@ def test_one_bad_entry_shows_wherever_it_is(name, axis):
         assert np.isnan(once(name, x, axis)).all()
 
 
-def test_gradient_through_a_fold():
+def test_the_derivative():
     tx, x = make("normalize_rows", vocab_axis=0), head()
     found = jax.jit(jax.grad(lambda x: tx.update(x, tx.init(x))[0].sum()))(x)
     unit, length = ref.unit(x), ref.lengths(x)
@@ -82,4 +58,4 @@ def test_gradient_through_a_fold():
 def test_on_a_mesh_of_one_device(kind):
     mesh = jax.make_mesh((1,), ("data",), (kind,), devices=jax.devices()[:1])
     x = jax.device_put(head(), NamedSharding(mesh, P("data")))
-    assert ref.error(ref.once(make("paced", vocab_axis=0), x), ref.paced([head()], 0.1)[0]) < 1e-3
+    assert ref.error(ref.once(make("paced", vocab_axis=0), x), ref.paced([head()], 0.1)[0]) < 5e-5

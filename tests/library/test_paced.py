@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import hilbert_head as hh
-from hilbert_head._geometry import products
+from benchmarks import hlo
 
 AXIS = {"vocab_axis": 0}
 
@@ -36,16 +36,16 @@ def test_running_gram_matches_float64(real, axis, options):
     found = [
         np.moveaxis(x, axis, 0) for x in ref.steps(tx, [np.moveaxis(g, 0, axis) for g in grads])
     ]
-    assert max(errors(found, ref.running_gram(grads, **options))) < 2e-3
+    assert max(errors(found, ref.running_gram(grads, **options))) < 2e-4
 
 
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("noise", [0, 0.003, 0.03, 1], ids=lambda noise: f"noise {noise}")
-def test_a_real_width_with_or_without_the_low_rank_shortcut(axis, noise):
+def test_a_real_width_from_low_rank_to_full(axis, noise):
     x = ref.unit(np.concatenate(np.split(ref.widened(2048), 4, axis=1)))
     x = (x + noise * ref.gaussian(*x.shape) * np.geomspace(1, 0.01, 512)).astype(np.float32)
     found = ref.once(hh.scale_by_running_gram(vocab_axis=axis), np.moveaxis(x, 0, axis))
-    assert ref.error(np.moveaxis(found, axis, 0), next(ref.running_gram([x]))) < 0.01
+    assert ref.error(np.moveaxis(found, axis, 0), next(ref.running_gram([x]))) < 2e-4
 
 
 @pytest.mark.parametrize("damping", [1e-9, 1e-3, 1e3])
@@ -58,7 +58,7 @@ def test_any_damping_is_stable_on_rank_one(damping):
 def test_paced_matches_float64(real, options):
     grads = ref.bursts(real, 18)
     found = ref.steps(hh.paced(0.01, **options, **AXIS), grads)
-    assert max(errors(found, ref.paced(grads, 0.01, **options))) < 2e-3
+    assert max(errors(found, ref.paced(grads, 0.01, **options))) < 3e-5
 
 
 @pytest.mark.parametrize(("carry", "clip"), [(True, 1), (False, 8)])
@@ -158,17 +158,74 @@ def test_zero_gradients_leave_the_state_usable(zeros):
     assert not found[zeros.start + 34 * bool(zeros.start) : zeros.stop].any()
 
 
-@pytest.mark.parametrize("bits", [7, 10], ids=["bfloat16", "tf32"])
-def test_one_pass_in_the_tall_products_keeps_the_bound_and_the_descent(monkeypatch, real, bits):
-    grads, tx = ref.bursts(real, 10), hh.paced(0.1, **AXIS)
-    monkeypatch.setattr(products, "one_pass", ref.emulated(bits, 1))
-    state = tx.init(grads[0])
-    for grad, wanted in zip(grads, ref.paced(grads, 0.1), strict=True):
-        with jax.disable_jit():  # So that no cached program skips the emulation, or keeps it.
-            step, state = tx.update(jnp.asarray(grad), state)
-        assert 1e-5 < ref.error(step, wanted) < 0.03
-        assert np.sum(ref.wide(step) * grad) == pytest.approx(np.sum(wanted * grad), rel=0.01)
-        assert ref.diameter(step) <= 0.2 * real.shape[1] ** 0.5
+@pytest.mark.parametrize("beta", [0.9, 0.99, 0.998])
+def test_momentum_does_not_shrink_a_steady_update(beta):
+    grad = jnp.asarray(ref.small(40, 8))
+
+    def last(tx):
+        def step(_, carry):
+            return tx.update(grad, carry[1])
+
+        return jax.lax.fori_loop(0, 5000, step, (grad, tx.init(grad)))[0]
+
+    assert ref.error(last(hh.paced(0.1, beta=beta, **AXIS)), last(hh.paced(0.1, **AXIS))) < 1e-3
+
+
+@pytest.mark.parametrize("tiny", [1, 1e-20])
+def test_the_derivative_matches_float64_differences(tiny):
+    first, second = ref.bursts(ref.small(40, 8) * 100, 2)
+    first[5], second[5] = first[5] * tiny, second[5] * tiny
+    weights, direction = ref.gaussian(40, 8), ref.gaussian(40, 8, seed=1) * ref.lengths(second)
+
+    def loss(x):
+        return jnp.vdot(_run(jnp.stack([first, x]))[1], weights)
+
+    ahead, behind = (ref.paced([first, second + h * direction], 0.1)[1] for h in (1e-6, -1e-6))
+    wanted = np.sum((ahead - behind) * weights) / 2e-6
+    assert np.sum(jax.grad(loss)(second) * direction) == pytest.approx(wanted, rel=1e-3)
+
+
+def test_the_preconditioner_still_refreshes_once_the_count_has_saturated():
+    tx, x = hh.scale_by_running_gram(**AXIS), ref.small()
+    old = tx.update(x, tx.init(x))[1]._replace(count=jnp.int32(2**31 - 1))
+    assert ref.error(tx.update(x[:, ::-1], old)[1].gram[0], old.gram[0]) > 0.1
+
+
+@pytest.mark.parametrize("eigenvalue", [-3e-5, -4e-4, -1e-2])
+@pytest.mark.parametrize("has_previous", [True, False])
+def test_an_indefinite_gram_matrix_does_not_stop_the_head(eigenvalue, has_previous):
+    tx = hh.scale_by_running_gram(damping=1e-4, **AXIS)
+    x = np.outer(ref.gaussian(64), np.eye(8, dtype="float32")[0])
+    state = tx.update(x, tx.init(x))[1] if has_previous else tx.init(x)
+    state = state._replace(gram=(jnp.diag(jnp.zeros(8).at[:2].set([1, eigenvalue])),))
+    update, after = tx.update(x, state)
+    assert ref.error(update, x) < 1e-3
+    wanted = state.preconditioner[0] if has_previous else np.eye(8)
+    np.testing.assert_array_equal(after.preconditioner[0], wanted)
+
+
+def test_under_vmap_only_a_due_step_refreshes():
+    tx, x = hh.scale_by_running_gram(**AXIS), ref.small()
+    state = tx.update(x[:, ::-1], tx.init(x))[1]
+    states = [state._replace(count=jnp.int32(count)) for count in (14, 15)]
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *states)
+    batched = jax.jit(jax.vmap(tx.update, (None, 0)))
+    assert hlo.traced_cost(batched, x, stacked, platform="cpu", period=8)["flops"] < (
+        hlo.traced_cost(batched, x, stacked, platform="cpu", period=1)["flops"] / 2
+    )
+    found = batched(x, stacked)[0]
+    assert max(errors(found, [tx.update(x, state)[0] for state in states])) < 1e-5
+    assert ref.error(*found) > 0.1
+
+
+@pytest.mark.parametrize("step", [2, 10], ids=["on a refresh", "between refreshes"])
+def test_one_nan_spoils_every_later_update_and_zero_nans_must_come_first(step):
+    grads = ref.bursts(ref.small(40, 8), 20)
+    grads[step][3, 4] = np.nan
+    paced = hh.paced(0.1, **AXIS)
+    assert np.isnan(ref.steps(paced, grads)[step:]).all()
+    assert not np.any(ref.steps(optax.chain(paced, optax.zero_nans()), grads)[step:])
+    assert ref.diameter(ref.steps(optax.chain(optax.zero_nans(), paced), grads)[-1]) > 0.1
 
 
 @pytest.mark.parametrize(("carry", "most"), [(True, 0.52), (False, 0.02)])

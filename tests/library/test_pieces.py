@@ -8,7 +8,6 @@ import pytest
 import reference as ref
 
 import hilbert_head as hh
-from hilbert_head._geometry import products
 
 
 def test_center_rows(real):
@@ -28,14 +27,14 @@ def test_centring_does_not_swamp_rare_rows_with_residue(dtype):
 def test_newton_schulz(real, steps, axis):
     tx = hh.scale_by_newton_schulz(steps, vocab_axis=axis)
     found = ref.once(tx, np.moveaxis(real, 0, axis))
-    assert ref.error(np.moveaxis(found, axis, 0), ref.newton_schulz(real, steps)) < 0.01
+    assert ref.error(np.moveaxis(found, axis, 0), ref.newton_schulz(real, steps)) < 3e-3
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-def test_newton_schulz_with_several_chunks_and_bands(axis):
+def test_newton_schulz_at_an_odd_shape(axis):
     x = np.concatenate(np.split(ref.momentum()[:4095], 3), axis=1)[:, :150]
     found = ref.once(hh.scale_by_newton_schulz(vocab_axis=axis), np.moveaxis(x, 0, axis))
-    assert ref.error(np.moveaxis(found, axis, 0), ref.newton_schulz(x)) < 0.01
+    assert ref.error(np.moveaxis(found, axis, 0), ref.newton_schulz(x)) < 1e-4
 
 
 def test_any_number_of_steps_is_stable():
@@ -47,27 +46,6 @@ def test_any_number_of_steps_is_stable():
     for matrix in (x, np.outer(x[:, 0], x[0]), np.tile(x[:2], (512, 1))):
         for steps in (1, 4, 5, 6, 10, 12, 31, 100):
             assert 0.6 < np.linalg.norm(ref.wide(run(matrix, steps)), 2) < 1.25
-
-
-def _error_under(monkeypatch, x, tall, square):
-    monkeypatch.setattr(products, "three_passes", tall)
-    monkeypatch.setattr(products, "matmul", square)
-    with jax.disable_jit():  # So that no cached program skips the emulation, or keeps it.
-        found = hh.scale_by_newton_schulz(vocab_axis=0).update(jnp.asarray(x), ())[0]
-    return ref.error(found, ref.newton_schulz(x))
-
-
-def test_newton_schulz_under_the_rounding_it_asks_of_a_tpu(monkeypatch, real):
-    for x in (real, np.outer(real[:, 0], real[0])):
-        assert _error_under(monkeypatch, x, ref.emulated(7, 3), ref.emulated(7, 6)) < 0.02
-
-
-@pytest.mark.parametrize("bits", [7, 10], ids=["bfloat16", "tf32"])
-def test_default_precision_would_not_do(monkeypatch, bits):
-    assert (
-        not _error_under(monkeypatch, ref.gpt2(), ref.emulated(bits, 1), ref.emulated(bits, 1))
-        < 0.02
-    )
 
 
 def test_normalize_rows(real):

@@ -20,7 +20,9 @@ for name in sys.argv[3:] or FACTORIES:
     step = np.moveaxis(ref.once(make(name, vocab_axis=axis), grad), axis, 0)
     assert np.isfinite(step).all() and step.any(), name
     if name == "newton_schulz":
-        assert ref.error(step, ref.newton_schulz(np.moveaxis(grad, axis, 0))) < 0.01
+        assert ref.error(step, ref.newton_schulz(np.moveaxis(grad, axis, 0))) < 2e-3
+    if name == "paced":
+        assert ref.error(step, ref.paced([np.moveaxis(grad, axis, 0)], 0.1)[0]) < 2e-4
     if name == "hilbert":
         assert 0.05 < ref.diameter(step) <= 0.1
 """

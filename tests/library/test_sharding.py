@@ -1,7 +1,9 @@
 """On 8 simulated devices: values, shardings, and what the compiler made of them."""
 
 import math
-import re
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hilbert_head as hh
+from benchmarks import hlo
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 KINDS = {"auto": (AUTO, AUTO), "explicit": (EXPLICIT, EXPLICIT), "mixed": (EXPLICIT, AUTO)}
@@ -44,10 +47,10 @@ def compiled(tx, x):
     return np.asarray(step["kernel"]).T, update
 
 
-def largest_array(text):
-    return max(
-        math.prod(map(int, dims.split(","))) for dims in re.findall(r"f32\[([\d,]+)\]", text)
-    )
+def holds_a_fair_share(update, x):
+    """No array on a device is larger than its shard of the head `x`, but for a little padding."""
+    shard = math.prod(x.sharding.shard_shape(x.shape))
+    return hlo.largest_array(update.as_text()) <= 1.01 * shard
 
 
 @every_kind
@@ -56,9 +59,8 @@ def test_hilbert_equals_one_device_and_never_gathers(kind, spec):
     x = ref.momentum()[:4090].T
     tx = hh.hilbert(0.1, max_shift=0, vocab_size=4087)
     found, update = compiled(tx, place(x, kind, SPECS[spec]))
-    assert ref.error(found, ref.once(tx, {"kernel": x})["kernel"].T) < 1e-3
-    if spec != "neither":
-        assert largest_array(update.as_text()) < 0.6 * x.size
+    assert ref.error(found, ref.once(tx, {"kernel": x})["kernel"].T) < 1e-4
+    assert holds_a_fair_share(update, place(x, kind, SPECS[spec]))
 
 
 @every_kind
@@ -68,9 +70,37 @@ def test_paced_equals_one_device_and_never_gathers(kind, spec):
     tx, placed = hh.paced(0.1, vocab_size=4087), [place(x, kind, SPECS[spec]) for x in grads]
     found, alone = (ref.steps(tx, [{"kernel": x} for x in xs]) for xs in (placed, grads))
     for a, b in zip(found, alone, strict=True):
-        assert ref.error(a["kernel"], b["kernel"]) < 1e-3
-    if spec != "neither":
-        assert largest_array(compiled(tx, placed[0])[1].as_text()) < 0.6 * grads[0].size
+        assert ref.error(a["kernel"], b["kernel"]) < 1e-5
+    assert holds_a_fair_share(compiled(tx, placed[0])[1], placed[0])
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_an_accelerators_program_on_a_mesh(kind, accelerator):
+    grads = ref.bursts(ref.widened(256, rows=512), 3)
+    placed = [place(x.T, kind, SPECS["both"]) for x in grads]
+    found = ref.steps(hh.paced(0.1, vocab_axis=1), placed)
+    for update, wanted in zip(found, ref.paced(grads, 0.1), strict=True):
+        assert 1e-4 < ref.error(update.T, wanted) < {"cuda": 3e-3, "tpu": 0.025}[accelerator]
+        assert ref.diameter(update.T) <= 0.2 * 256**0.5
+    found = ref.once(hh.scale_by_newton_schulz(vocab_axis=1), placed[0])
+    assert ref.error(found.T, ref.newton_schulz(grads[0])) < 2e-3
+
+
+@pytest.mark.parametrize("name", ["paced", "newton_schulz", "normalize_diameter", "monitor"])
+@pytest.mark.parametrize(
+    "spec", [P(("a", "b")), P(None, ("a", "b")), P(None, ("b", "a")), P("b", "a")], ids=str
+)
+def test_no_layout_on_auto_axes_makes_the_compiler_gather(name, spec):
+    x = place(np.zeros((64, 8192), "float32"), "auto", spec)
+    update = compiled(make(name, **{"exact_every": 0} if name == "monitor" else {}), x)[1]
+    assert holds_a_fair_share(update, x)
+    if name != "monitor":  # Its loop would be counted at its greatest length.
+        assert hlo.compiled_cost(update.as_text(), 8, 8)["bytes"] < 0.7 * x.nbytes
+
+
+def test_nothing_is_gathered_on_a_pod_of_64_by_4():
+    command = [sys.executable, "-m", "benchmarks.pod", "--tokens", "131072", "--width", "1024"]
+    subprocess.run([*command, "paced"], cwd=Path(__file__).parents[2], check=True)
 
 
 @every_kind
@@ -103,17 +133,17 @@ def test_separation_is_as_good_and_the_bound_holds(kind):
         step, state = jax.jit(tx.update)(grad, state)
         ratios.append(ref.ratio(np.asarray(step["kernel"]).T) / ref.ratio(alone))
     assert np.mean(ratios) > 0.98
-    assert largest_array(update.as_text()) <= x.size / 4
+    assert holds_a_fair_share(update, grad["kernel"])
 
 
 @pytest.mark.parametrize(
     ("kind", "spec"), [("auto", P("a", "b")), ("auto", P(("a", "b"))), ("explicit", P(("a", "b")))]
 )
-def test_a_device_needs_less_memory_than_the_whole_head(kind, spec):
+def test_a_device_needs_a_few_shards_of_memory(kind, spec):
     grad = {"kernel": place(np.zeros((256, 50257 + (len(spec) == 2)), np.float32), kind, spec)}
     tx = hh.hilbert(0.1)
     update = jax.jit(tx.update).lower(grad, tx.init(grad)).compile()
-    assert update.memory_analysis().temp_size_in_bytes < grad["kernel"].nbytes
+    assert update.memory_analysis().temp_size_in_bytes < 0.6 * grad["kernel"].nbytes
 
 
 @pytest.mark.parametrize("name", [name for name in FACTORIES if name != "hilbert"])
@@ -152,7 +182,8 @@ def test_measurements(kind, spec):
         *(jax.tree.leaves(out) for out in (sharded(*inputs), measure(x.T, hidden))), rtol=1e-3
     )
     assert "collective-permute" in sharded.as_text()
-    assert largest_array(sharded.as_text().replace("f32[512,512]", "")) < 0.6 * x.size
+    text = sharded.as_text().replace("f32[512,512]", "")  # The search's tiles have a fixed size.
+    assert hlo.largest_array(text) <= 1.01 * x.size / (8 if spec == "both" else 4)
 
 
 @every_kind

@@ -4,6 +4,7 @@ import pkgutil
 import pytest
 
 import benchmarks
+from benchmarks import roofline
 
 NAMES = [module.name for module in pkgutil.iter_modules(benchmarks.__path__)]
 
@@ -17,3 +18,37 @@ def test_a_benchmark_imports(name):
             raise
         pytest.skip(f"It needs {error.name}.")
     assert module.__doc__
+
+
+_HLO = """
+%sliced (p: f32[1000,100]) -> f16[10,100] {
+  %p = f32[1000,100]{1,0} parameter(0)
+  %part = f32[10,100]{1,0} slice(%p), slice={[0:10], [0:100]}
+  ROOT %half = f16[10,100]{1,0} convert(%part)
+}
+
+%usually (a: f32[1000,100]) -> f32[1000,100] {
+  ROOT %a = f32[1000,100]{1,0} parameter(0)
+}
+
+%rarely (b: f32[1000,100]) -> f32[1000,100] {
+  %b = f32[1000,100]{1,0} parameter(0)
+  ROOT %sum = f32[1000,100]{1,0} all-reduce(%b), replica_groups={{0,1}}, to_apply=%add
+}
+
+ENTRY %main (x: f32[1000,100]) -> f32[1000,100] {
+  %x = f32[1000,100]{1,0} parameter(0)
+  %due = s32[] constant(0)
+  %y = f16[10,100]{1,0} fusion(%x), kind=kLoop, calls=%sliced
+  %gram = f32[100,100]{1,0} dot(%y, %y), lhs_contracting_dims={0}, rhs_contracting_dims={0}
+  ROOT %z = f32[1000,100]{1,0} conditional(%due, %x, %x), branch_computations={%usually, %rarely}
+}
+"""
+
+
+def test_the_roofline_of_a_program_worked_out_by_hand():
+    gpu = roofline.Gpu(bandwidth=1000, f32=1, tf32=1, bf16=1, f16=100)
+    cost = roofline.cost(_HLO, gpu, devices=2, period=8)
+    assert cost["bytes"] == (4000 + 2000) + (2 * 2000 + 40_000)
+    assert cost["seconds"] == 6000 / 1000 + 2 * 100 * 100 * 10 / 100
+    assert (cost["received"], cost["waits"], cost["depth"]) == (400_000 / 8, 1, 10)
