@@ -29,6 +29,12 @@ def on_axis(tx, grads, axis):
     return [np.moveaxis(update, axis, 0) for update in updates]
 
 
+@pytest.mark.parametrize("name", ["three_pass", "three_pass_symmetric"])
+def test_three_passes_give_sixteen_bits(accelerator, name):
+    x = ref.gpt2()[:64]
+    assert 2.0**-22 < ref.error(getattr(_matmul, name)(x, x.T), ref.wide(x) @ x.T) < 2.0**-15
+
+
 @pytest.mark.parametrize(("width", "axis"), [(128, 0), (768, 1), (1024, 0)])
 def test_paced_keeps_the_formula_the_descent_and_the_bound(accelerator, width, axis):
     grads = ref.bursts(ref.widened(width), 10 if width == 128 else 3)
@@ -155,7 +161,7 @@ def interpreted(function, *args, platform, division_error=0.0):
 
 @pytest.mark.parametrize("name", ["paced", "row_rms", "rownorm", "limit_diameter"])
 def test_subnormal_rows_leave_a_gpus_update_finite(name):
-    grads = np.tile(ref.gaussian(6, 2), (12, 1, 1))
+    grads = np.tile(ref.gaussian(6, 2), (24, 1, 1))
     # One row falls silent just above the subnormal numbers, and another is always among them.
     grads[:, 0], grads[0, 0, 0], grads[:, 1] = 0, 1.3e-38, [3e-41, 0]
     tx = make(name, **AXIS)
