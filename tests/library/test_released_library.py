@@ -4,6 +4,7 @@ import json
 import pickle
 
 import chex
+import flax
 import freeze
 import jax
 import numpy as np
@@ -88,6 +89,9 @@ def test_orbax_checkpoints_hold_the_same_states(release):
 
 
 @since_release_2
+@pytest.mark.skipif(
+    flax.__version__ < "0.12", reason="It was written with Flax 0.12, which boxes masked leaves."
+)
 def test_an_nnx_optimizer_resumes_from_orbax(release):
     model, optimizer = freeze.nnx_job()
     target = {"model": nnx.state(model), "optimizer": nnx.state(optimizer)}

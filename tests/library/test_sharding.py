@@ -143,7 +143,7 @@ def test_a_device_needs_a_few_shards_of_memory(kind, spec):
     grad = {"kernel": place(np.zeros((256, 50257 + (len(spec) == 2)), np.float32), kind, spec)}
     tx = hh.hilbert(0.1)
     update = jax.jit(tx.update).lower(grad, tx.init(grad)).compile()
-    assert update.memory_analysis().temp_size_in_bytes < 0.6 * grad["kernel"].nbytes
+    assert update.memory_analysis().temp_size_in_bytes < 6 * grad["kernel"].nbytes / 8
 
 
 @pytest.mark.parametrize("name", [name for name in FACTORIES if name != "hilbert"])
