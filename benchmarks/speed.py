@@ -105,40 +105,15 @@ def _compare(x: np.ndarray, names: list[str], rounds: int) -> None:
         )
 
 
-def _newton_schulz_in_float64(x: np.ndarray) -> np.ndarray:
-    x = x.astype(np.float64) / np.linalg.norm(x.astype(np.float64))
-    values, vectors = np.linalg.eigh(x.T @ x)
-    gain = np.ones_like(values)
-    for _ in range(5):
-        squared = values * gain**2
-        gain *= 3.4445 - 4.7750 * squared + 2.0315 * squared**2
-    return x @ (vectors * gain @ vectors.T)
-
-
-def _whitened_in_float64(x: np.ndarray) -> np.ndarray:
-    values, vectors = np.linalg.eigh(x.T.astype(np.float64) @ x)
-    gain = (values + 0.1 * values.mean()) ** -0.5
-    return x @ (vectors * gain @ vectors.T) * np.sqrt(values.sum() / np.sum(values * gain**2))
-
-
 def gpt2() -> None:
     x = gradients.gpt2()
     _compare(x, list(OPTIMIZERS), rounds=5)
     print()
-    for piece, exact, y in (
-        (hh.scale_by_newton_schulz, _newton_schulz_in_float64, x),
-        (hh.scale_by_running_gram, _whitened_in_float64, x / np.linalg.norm(x, axis=1)[:, None]),
-    ):
-        tx, wanted = piece(vocab_axis=0), exact(y)
-        error = np.linalg.norm(np.asarray(tx.update(y, tx.init(y))[0]) - wanted)
-        print(f"{piece.__name__} is {error / np.linalg.norm(wanted):.2%} from float64.")
     grad = {"weight": jax.ShapeDtypeStruct(x.shape, x.dtype)}
     for name in ("paced", "hilbert"):
         tx = OPTIMIZERS[name]
         inputs = grad, jax.eval_shape(tx.init, grad)
-        for platform in ("tpu", "cuda"):
-            cost = hlo.traced_cost(tx.update, *inputs, platform=platform, period=PERIOD)
-            print(f"{name} on {platform}: {cost['trips']:g} loop trips a step, as traced.")
+        cost = hlo.traced_cost(tx.update, *inputs, platform="tpu", period=PERIOD)
         # The 380M model has this head. Six FLOPs a token for each parameter outside the embedding.
         share = cost["flops"] / (6 * (379_184_640 - x.size) * 256 * 2048)
         print(f"{name}'s products are {share:.4%} of the 380M model's step.")
@@ -148,7 +123,7 @@ def wide() -> None:
     """32768 × 2048: three ranges of GPT-2's rows, side by side."""
     x = gradients.gpt2()
     x = np.concatenate([x[k : k + 32768] for k in (0, 8000, 16000)], axis=1)[:, :2048]
-    _compare(x, [MUON, ADAMW, "paced", FULL_RANK], rounds=1)
+    _compare(x, [MUON, ADAMW, "paced"], rounds=1)
 
 
 def tall() -> None:

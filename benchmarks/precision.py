@@ -1,0 +1,48 @@
+"""How far each platform's matmuls take an update from float64, on GPT-2's head gradients.
+
+The GPU's and the TPU's programs run on this machine's CPU, with their arithmetic emulated.
+"""
+
+import jax
+import numpy as np
+import optax
+
+import hilbert_head as hh
+from benchmarks import emulation, gradients
+from benchmarks.harness import machine, table
+from hilbert_head._check import float64
+
+STEPS = 4
+
+
+def _updates(tx: optax.GradientTransformation, grads: list[np.ndarray]) -> list[np.ndarray]:
+    state, update, found = tx.init(grads[0]), jax.jit(tx.update), []
+    for grad in grads:
+        result, state = update(grad, state)
+        found.append(np.asarray(result))
+    return found
+
+
+def _error(found: list[np.ndarray], wanted: list[np.ndarray]) -> str:
+    pairs = zip(found, wanted, strict=True)
+    return f"{max(np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs):.3%}"
+
+
+if __name__ == "__main__":
+    print(machine())
+    grads = [np.asarray(gradients.gpt2_batch(i)) for i in range(STEPS)]
+    (height, width), copies = grads[0].shape, np.ones(len(grads[0]))
+    paced = list(float64.paced(float64.whitened(grads, copies), copies, carry=True))
+    orthogonal = list(float64.newton_schulz(grads[:1], copies))
+
+    def row(platform: str) -> list[object]:
+        with emulation.as_on(platform):
+            centred = _updates(hh.paced(1.0, vocab_axis=0), grads)
+            uncentred = _updates(hh.paced(1.0, center=False, vocab_axis=0), grads)
+            iterated = _updates(hh.scale_by_newton_schulz(vocab_axis=0), grads[:1])
+        # Centring changes no distance, and two rows are at most twice the largest norm apart.
+        share = max(float64.norms(x).max() for x in uncentred) / width**0.5
+        return [platform, _error(centred, paced), f"{share:.6f}", _error(iterated, orthogonal)]
+
+    header = ["`paced`'s error", "Largest row norm / its limit", "Newton–Schulz's error"]
+    table([f"{height} × {width}", *header], map(row, ("cpu", *emulation.ACCELERATORS)))
