@@ -95,8 +95,10 @@ def build(config: Config, head: HeadFactory) -> optax.GradientTransformation:
     }
 
     def labels(params: Any) -> Any:
-        found = hh.model_labels(params, head="embed/embedding" if config.model.tied else None)
-        # Checkpoints call the group of the hidden layers' matrices "body".
-        return jax.tree.map(lambda label: "body" if label == "matrix" else label, found)
+        # These labels decide the tree that checkpoints store, down to the level at which "embed" is
+        # labelled. `with_paced_head` and `model_labels` would each give another.
+        if config.model.tied:
+            return hh.head_labels(params, head="embed/embedding")
+        return hh.head_labels(params) | {"embed": "embedding"}
 
     return optax.chain(optax.clip_by_global_norm(config.clip), optax.partition(groups, labels))
