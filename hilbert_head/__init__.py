@@ -18,6 +18,7 @@ from hilbert_head._paced import paced
 from hilbert_head._routing import FoundHead, find_head, head_labels, model_labels
 from hilbert_head._row_rms import scale_by_row_rms
 from hilbert_head._rownorm import center_rows, normalize_rows, rownorm
+from hilbert_head._sinkhorn import sinkhorn
 from hilbert_head._state import (
     HilbertState,
     LimitDiameterState,
@@ -26,6 +27,7 @@ from hilbert_head._state import (
     RowRmsState,
     RunningGramState,
     SeparateRowsState,
+    SinkhornState,
 )
 from hilbert_head._whitening import scale_by_running_gram
 from hilbert_head._whole_model import with_paced_head
@@ -41,6 +43,7 @@ __all__ = [
     "RowRmsState",
     "RunningGramState",
     "SeparateRowsState",
+    "SinkhornState",
     "center_rows",
     "closest_pair",
     "diameter",
@@ -64,5 +67,6 @@ __all__ = [
     "scale_by_row_rms",
     "scale_by_running_gram",
     "separate_rows",
+    "sinkhorn",
     "with_paced_head",
 ]

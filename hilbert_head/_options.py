@@ -9,6 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+# The default of a number that is added to a released optimizer. `optax.inject_hyperparams` puts
+# every Python number among the defaults in its state, so a plain 0 would add a field that users'
+# checkpoints lack. It leaves a NumPy scalar out.
+UNSTORED_ZERO = np.float32(0)
+
 
 def _scalar(name: str, value: Any, *, integer: bool) -> float | None:
     """The value as a number, or None if it is traced."""

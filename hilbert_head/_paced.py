@@ -23,6 +23,7 @@ def paced(
     clip: ArrayLike | None = None,
     carry: bool = True,
     beta: ArrayLike = 0.0,
+    relative_eps: ArrayLike = _options.UNSTORED_ZERO,
     weight_decay: ArrayLike = 0.0,
     center: bool = True,
     mu_dtype: DTypeLike | None = None,
@@ -34,8 +35,9 @@ def paced(
 
     With g_i the gradient's row for token i, and d the hidden size, each step computes
 
-        r_i    = the running RMS of ‖g_i‖                  (decay 0.999, bias-corrected)
-        R      = 0.8 R + 0.2 XᵀX / tr(XᵀX), x_i = g_i / r_i  (on steps 1 to 8, then every 8th)
+        v_i    = the running mean of ‖g_i‖²     (decay 0.999, bias-corrected)
+        x_i    = g_i / √(v_i + relative_eps² · mean v)
+        R      = 0.8 R + 0.2 XᵀX / tr(XᵀX)      (on steps 1 to 8, then every 8th)
         P      = (R + 0.1 tr(R) / d · I)^(-1/2), scaled so that tr(P R P) = tr(R)
         t_i    = x_i P + debt_i
         u_i    = (1 - beta) t_i, clipped to norm `clip`
@@ -51,6 +53,8 @@ def paced(
         clip: The largest norm of a row of u. By default 1, or 8 without `carry`.
         carry: Whether to keep `debt`. False discards what is clipped, and keeps no V × d state.
         beta: Momentum. A row applies only 1 - `beta` of its total in each step. It needs `carry`.
+        relative_eps: Adam's ε, in units of the RMS over all rows. With 0, a token that never occurs
+            is pushed down by full-sized updates, and a fine-tuned model forgets it.
         weight_decay: Decoupled decay, times the learning rate as in AdamW. The bound excludes it.
         center: False keeps the mean row, as a tied embedding needs.
         mu_dtype: The type of `debt`. By default the parameter's, or float32 for float16.
@@ -68,6 +72,7 @@ def paced(
     _options.flag("carry", carry)
     _options.flag("center", center)
     _options.number("beta", beta, below=1)
+    _options.number("relative_eps", relative_eps)
     if not carry and not isinstance(beta, jax.core.Tracer) and beta != 0:
         raise ValueError("beta > 0 requires carry=True, because the momentum is kept in the debt.")
     clip = (1.0 if carry else 8.0) if clip is None else clip
@@ -93,6 +98,7 @@ def paced(
         weight_decay=weight_decay,
         clip=clip,
         beta=beta if carry else 0,
+        relative_eps=relative_eps,
         center=center,
     )
 
@@ -105,9 +111,12 @@ def _paced_update(
     learning_rate: Array,
     clip: Array | float,
     beta: Array | float,
+    relative_eps: Array | float,
     center: bool,
 ) -> tuple[Array, PacedState]:
-    x, row_rms = divide_by_row_rms(grad, state.row_rms, state.count, rows, beta=0.999)
+    x, row_rms = divide_by_row_rms(
+        grad, state.row_rms, state.count, rows, beta=0.999, relative_eps=relative_eps
+    )
     whitened, gram, preconditioner = whiten(
         x, state.gram, state.preconditioner, state.count, rows, decay=0.8, damping=0.1, every=8
     )

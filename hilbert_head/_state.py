@@ -43,6 +43,13 @@ class RowNormState(NamedTuple):
     momentum: LikeParams
 
 
+class SinkhornState(NamedTuple):
+    """The state of `sinkhorn`."""
+
+    count: Array  # type: ignore[assignment]
+    momentum: LikeParams
+
+
 class RunningGramState(NamedTuple):
     """The state of `scale_by_running_gram`."""
 

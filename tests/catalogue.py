@@ -9,6 +9,7 @@ FACTORIES = {
     "newton_schulz": (hh.scale_by_newton_schulz, {}),
     "normalize_rows": (hh.normalize_rows, {}),
     "row_rms": (hh.scale_by_row_rms, {}),
+    "row_rms_floored": (hh.scale_by_row_rms, {"relative_eps": 1.0}),
     "separate_rows": (hh.separate_rows, {}),
     "separate_exact": (hh.separate_rows, {"exact": True}),
     "normalize_diameter": (hh.normalize_diameter, {}),
@@ -18,8 +19,10 @@ FACTORIES = {
     "limit_diameter": (hh.limit_diameter, {"max_diameter": 0.1}),
     "paced": (hh.paced, {"learning_rate": 0.1}),
     "paced_no_carry": (hh.paced, {"learning_rate": 0.1, "carry": False}),
+    "paced_floored": (hh.paced, {"learning_rate": 0.1, "relative_eps": 1.0}),
     "hilbert": (hh.hilbert, {"learning_rate": 0.1}),
     "rownorm": (hh.rownorm, {"learning_rate": 0.1}),
+    "sinkhorn": (hh.sinkhorn, {"learning_rate": 0.1}),
 }
 # Those whose matmuls differ between platforms, with the accelerators that they are also run as on.
 _EMULATED = [
@@ -27,6 +30,7 @@ _EMULATED = [
     for name, platform in [
         ("paced", "cuda"),
         ("paced", "tpu"),
+        ("paced_floored", "cuda"),
         ("running_gram", "cuda"),
         ("hilbert", "cuda"),
         ("newton_schulz", "tpu"),

@@ -15,7 +15,7 @@ from msgspec import Meta, field
 
 from hilbert_head.cli.files import InputError, read_text
 
-HeadName = Literal["paced", "hilbert", "rownorm", "adamw", "muon"]
+HeadName = Literal["paced", "hilbert", "rownorm", "sinkhorn", "adamw", "muon"]
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Size = Annotated[int, Meta(ge=1, le=2**20)]
 Index = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -79,6 +79,7 @@ class Paced(Section, frozen=True):
     carry: bool = True
     beta: Decay = 0.0
     weight_decay: Strength = 0.0
+    relative_eps: Strength = 0.0
 
 
 class Hilbert(Section, frozen=True):
@@ -94,6 +95,14 @@ class RowNorm(Section, frozen=True):
     """hilbert_head.rownorm. The rate is a row's length."""
 
     learning_rate: Positive = 0.02
+    beta: Decay = 0.95
+    weight_decay: Strength = 0.0
+
+
+class Sinkhorn(Section, frozen=True):
+    """hilbert_head.sinkhorn. The rate is in AdamW's units."""
+
+    learning_rate: Positive = 0.04
     beta: Decay = 0.95
     weight_decay: Strength = 0.0
 
@@ -162,6 +171,7 @@ class Config(Section, frozen=True):
     paced: Paced = field(default_factory=Paced)
     hilbert: Hilbert = field(default_factory=Hilbert)
     rownorm: RowNorm = field(default_factory=RowNorm)
+    sinkhorn: Sinkhorn = field(default_factory=Sinkhorn)
     adamw: AdamW = field(default_factory=AdamW)
     muon: MuonHead = field(default_factory=MuonHead)
     mesh: Mesh = field(default_factory=Mesh)

@@ -16,6 +16,7 @@ _OURS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "paced": hh.paced,
     "hilbert": hh.hilbert,
     "rownorm": hh.rownorm,
+    "sinkhorn": hh.sinkhorn,
 }
 
 
@@ -82,7 +83,8 @@ def head_optimizer(config: Config) -> optax.GradientTransformation:
         raise InputError(f"There is no head {config.head!r}. Choose from {names}.")
     options = asdict(getattr(config, config.head))
     options["learning_rate"] = schedule(options["learning_rate"], config)
-    if config.model.tied:  # A shift of all rows changes the inputs, so the mean row must stay.
+    # On a tied model a shift of all rows changes the inputs, so the mean row must stay.
+    if config.model.tied and config.head != "sinkhorn":  # That one never centres.
         options["center"] = False
     return _OURS[config.head](**options)
 

@@ -11,6 +11,7 @@ COLORS = {
     "paced": "#0072B2",
     "hilbert": "#E69F00",
     "rownorm": "#009E73",
+    "sinkhorn": "#56B4E9",
     "adamw": "#D55E00",
     "muon": "#CC79A7",
 }
