@@ -1,0 +1,1 @@
+"""Fine-tuning pretrained models: what each head optimizer learns, and what it forgets."""

@@ -1,0 +1,73 @@
+"""The study's texts, as sequences of a model's tokens."""
+
+import functools
+import gzip
+import hashlib
+import io
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import transformers
+
+from hilbert_head.cli.files import cache_folder, write_whole
+
+_HELD_OUT = 8  # One document in this many.
+_NLTK = "python -m nltk.downloader abc state_union"
+_DEBIAN = "apt-get install linux-doc-6.1=6.1.176-1"
+
+
+class Text(NamedTuple):
+    """Arrays of (sequence, position). No document is in both."""
+
+    train: np.ndarray
+    held_out: np.ndarray
+
+    def sample(self, half: int, tokens: int) -> np.ndarray:
+        """Held-out sequences from one of two halves: 0 for tuning, and 1 for what is reported."""
+        shuffled = np.random.default_rng(0).permutation(self.held_out)[half::2]
+        return shuffled[: tokens // (shuffled.shape[1] - 1)]
+
+    def batches(self, seed: int, steps: int, size: int) -> np.ndarray:
+        if steps * size > len(self.train):
+            raise SystemExit(f"The run needs {steps * size} sequences, of only {len(self.train)}.")
+        shuffled = np.random.default_rng(seed).permutation(self.train)
+        return shuffled[: steps * size].reshape(steps, size, -1)
+
+    def digest(self) -> str:
+        return hashlib.sha256(np.concatenate(self).astype("<i4").tobytes()).hexdigest()[:16]
+
+
+def _found(folder: Path, pattern: str, remedy: str) -> list[Path]:
+    if not (paths := sorted(folder.glob(pattern))):
+        raise SystemExit(f"There is no {folder / pattern}. Get it with: {remedy}")
+    return paths
+
+
+def _documents(name: str) -> list[str]:
+    nltk = Path(os.environ.get("NLTK_DATA", "~/nltk_data")).expanduser() / "corpora"
+    if name == "news":  # ABC's science news. Blank lines separate the articles.
+        return _found(nltk, "abc/science.txt", _NLTK)[0].read_text("latin-1").split("\n\n")
+    if name == "speeches":  # The State of the Union addresses of 1945 to 2006.
+        return [path.read_text("latin-1") for path in _found(nltk, "state_union/*.txt", _NLTK)]
+    manual = Path("/usr/share/doc/linux-doc-6.1/Documentation/translations")
+    pages = _found(manual, "zh_CN/**/*.rst.gz", _DEBIAN)  # The Linux manual in Chinese.
+    return [gzip.decompress(path.read_bytes()).decode() for path in pages]
+
+
+@functools.cache
+def load(name: str, model: str, context: int) -> Text:
+    """`name` is "news", "speeches" or "chinese". The tokens are kept in the cache folder."""
+    path = cache_folder() / "finetune" / f"{name}-{model.replace('/', '--')}.npz"
+    if not path.exists():
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+        encoded = tokenizer(_documents(name), verbose=False)["input_ids"]
+        ids = [[*x, tokenizer.eos_token_id] for x in encoded]
+        train = [x for i, x in enumerate(ids) if i % _HELD_OUT]
+        file = io.BytesIO()
+        np.savez_compressed(file, np.concatenate(train), np.concatenate(ids[::_HELD_OUT]))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, file.getvalue())
+    windows = functools.partial(np.lib.stride_tricks.sliding_window_view, window_shape=context + 1)
+    return Text(*(windows(tokens)[::context] for tokens in np.load(path).values()))
