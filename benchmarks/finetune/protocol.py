@@ -16,7 +16,6 @@ class Setting(NamedTuple):
     sequences: int  # In a step.
     context: int
     eval_tokens: int
-    bfloat16: bool  # Mixed precision. Without it a GPU takes its products in TF32.
 
 
 class Run(NamedTuple):
@@ -51,9 +50,17 @@ ARMS = {
     "paced": Arm("`paced(relative_eps)`", "paced", _grid(relative_eps=_FLOORS)),
     "sinkhorn": Arm("`sinkhorn`", "sinkhorn", _grid(threshold=(1e-3, 0.1, 0.9))),
 }
+# What else was tried, each a change to `paced(relative_eps, carry=False)`.
+VARIANTS = {
+    "narrow": Arm("`clip=1`", "stateless", _grid(relative_eps=_FLOORS, clip=(1.0,))),
+    "hard": Arm("The floor as a maximum", "hard_floor", _grid(relative_eps=_FLOORS)),
+    "mean": Arm("The floor from the mean RMS", "mean_floor", _grid(relative_eps=(1.0, 3.0, 10.0))),
+    "uncentred": Arm("No centring", "uncentred", _grid(relative_eps=_FLOORS)),
+    "unwhitened": Arm("No whitening", "unwhitened", _grid(relative_eps=_FLOORS)),
+}
 
-_GPT2 = Setting("distilbert/distilgpt2", "chinese", 100, 4, 64, 2**13, True)
-_PYTHIA = Setting("EleutherAI/pythia-14m", "chinese", 150, 4, 128, 3 * 2**13, False)
+_GPT2 = Setting("distilbert/distilgpt2", "chinese", 100, 4, 64, 2**13)
+_PYTHIA = Setting("EleutherAI/pythia-14m", "chinese", 150, 4, 128, 3 * 2**13)
 SETTINGS = {
     "gpt2-far": _GPT2,
     "gpt2-near": _GPT2._replace(text="speeches"),

@@ -27,38 +27,37 @@ def _pretrained(name: str) -> torch.nn.Module:
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     model, tokens = model.to(DEVICE), torch.arange(100, 164, device=DEVICE)[None]
     with torch.no_grad():
-        own, ours = model(tokens, labels=tokens).loss, _losses(model, tokens, False)[0].mean()
+        own, ours = model(tokens, labels=tokens).loss, _losses(model, tokens)[0].mean()
     if abs(own - ours) > 0.01:
         raise SystemExit(f"{name}'s logits are not just its hidden states times its head.")
     torch.backends.cuda.matmul.allow_tf32 = True
     return model
 
 
-def _losses(model: Any, tokens: torch.Tensor, bfloat16: bool) -> tuple[torch.Tensor, torch.Tensor]:
+def _losses(model: Any, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Each token's loss, and the hidden state that predicted it."""
     head = model.get_output_embeddings().weight
-    with torch.autocast(DEVICE, torch.bfloat16, bfloat16):
-        hidden = model.base_model(tokens[:, :-1], use_cache=False).last_hidden_state.flatten(0, 1)
-        # These models' logits share a large offset, which would use up a narrow type's precision.
-        # Removing the mean row removes it, and changes neither the softmax nor any gradient.
-        logits = hidden @ (head - head.detach().mean(0)).T
-        losses = torch.nn.functional.cross_entropy(
-            logits, tokens[:, 1:].flatten(), reduction="none"
-        )
+    hidden = model.base_model(tokens[:, :-1], use_cache=False).last_hidden_state.flatten(0, 1)
+    if DEVICE == "cuda":
+        # These models' logits share a large offset, which would use up TF32's precision. Removing
+        # the mean row removes it, and changes neither the softmax nor any gradient.
+        head = head - head.detach().mean(0)
+    logits, targets = hidden @ head.T, tokens[:, 1:].flatten()
+    losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
     return losses, hidden
 
 
 @torch.no_grad()
-def _evaluate(model: Any, sequences: np.ndarray, bfloat16: bool) -> np.ndarray:
+def _evaluate(model: Any, sequences: np.ndarray) -> np.ndarray:
     batches = torch.tensor(sequences, device=DEVICE).split(_EVAL_SEQUENCES)
-    return torch.cat([_losses(model, x, bfloat16)[0] for x in batches]).double().cpu().numpy()
+    return torch.cat([_losses(model, x)[0] for x in batches]).double().cpu().numpy()
 
 
 @functools.cache
 def _before(setting: Setting, text: str, half: int) -> tuple[np.ndarray, np.ndarray]:
     """Held-out sequences, and the pretrained model's loss on each of their tokens."""
     sequences = texts.load(text, setting.model, setting.context).sample(half, setting.eval_tokens)
-    return sequences, _evaluate(_pretrained(setting.model), sequences, setting.bfloat16)
+    return sequences, _evaluate(_pretrained(setting.model), sequences)
 
 
 def _schedule(step: int, steps: int) -> float:
@@ -73,7 +72,7 @@ def _shared(x: torch.Tensor) -> jax.Array:
     return jnp.from_dlpack(x.detach().float())
 
 
-def _train(model: Any, batches: np.ndarray, setting: Setting, run: Run) -> dict[str, float]:
+def _train(model: Any, batches: np.ndarray, run: Run) -> dict[str, float]:
     head = model.get_output_embeddings().weight
     tied = head is model.get_input_embeddings().weight
     others = [x for x in model.parameters() if x is not head]
@@ -82,7 +81,7 @@ def _train(model: Any, batches: np.ndarray, setting: Setting, run: Run) -> dict[
     state = heads.build(run.head, 0.0, tied, head.shape[1], options).init(_shared(head))
     reaches = []
     for step, batch in enumerate(torch.tensor(batches, device=DEVICE)):
-        losses, hidden = _losses(model, batch, setting.bfloat16)
+        losses, hidden = _losses(model, batch)
         model.zero_grad()
         losses.mean().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
@@ -106,12 +105,12 @@ def fine_tune(setting: Setting, run: Run) -> dict[str, Any]:
     model, half = copy.deepcopy(_pretrained(setting.model)), int(run.seed != protocol.TUNING_SEED)
     text = texts.load(setting.text, setting.model, setting.context)
     batches = text.batches(run.seed, setting.steps, setting.sequences)
-    found = _train(model, batches, setting, run)
+    found = _train(model, batches, run)
     new, new_before = _before(setting, setting.text, half)
     old, old_before = _before(setting, protocol.OLD_TEXT, half)
-    forgotten = _evaluate(model, old, setting.bfloat16) - old_before
+    forgotten = _evaluate(model, old) - old_before
     found |= {
-        "loss": _evaluate(model, new, setting.bfloat16).mean(),
+        "loss": _evaluate(model, new).mean(),
         "loss_before": new_before.mean(),
         "forgetting": forgotten.mean(),
         "absent": forgotten[~np.isin(old[:, 1:].ravel(), batches)].mean(),
