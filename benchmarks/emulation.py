@@ -20,7 +20,8 @@ ACCELERATORS = ("cuda", "tpu")
 # its caches by it, so with a default of their own the emulations share no trace with real runs.
 _CACHE_KEYS = {("cuda", False): "tensorfloat32", ("tpu", False): "bfloat16"}
 _CACHE_KEYS |= {("cuda", True): "F32_F32_F32", ("tpu", True): "float32"}
-_matmul = jnp.matmul
+_CACHE_KEYS |= {("cpu", False): "highest"}
+_matmul, _platform_dependent = jnp.matmul, lax.platform_dependent
 
 
 def _three_bfloat16_passes(a: Array, b: Array) -> Array:
@@ -50,9 +51,13 @@ def _truncated_sum(a: Array, b: Array) -> Array:
 
 @contextlib.contextmanager
 def as_on(platform: str, *, truncate: bool = False) -> Iterator[None]:
-    """Whatever is traced inside takes the branches of "cuda" or "tpu". "cpu" changes nothing."""
-    if platform == "cpu":
-        yield
+    """Whatever is traced inside takes the branches of "cuda" or "tpu". "cpu" is full precision.
+
+    On the platform that is named, nothing is emulated, unless `truncate` asks for it.
+    """
+    if platform == jax.default_backend().replace("gpu", "cuda") and not truncate:
+        with _patched(None, _platform_dependent, _matmul):  # This undoes an enclosing call.
+            yield
         return
 
     def chosen_branch(*args: Any, default: Callable, **branches: Callable) -> Any:
@@ -71,9 +76,16 @@ def as_on(platform: str, *, truncate: bool = False) -> Iterator[None]:
         total = _truncated_sum(a, b) if truncate else _matmul(a, b, precision="highest")
         return _rounded(total, result).astype(result)
 
+    product = _matmul if platform == "cpu" else matmul
+    with _patched(_CACHE_KEYS[platform, truncate], chosen_branch, product):
+        yield
+
+
+@contextlib.contextmanager
+def _patched(cache_key: str | None, branch: Callable, matmul: Callable) -> Iterator[None]:
     with (
-        jax.default_matmul_precision(_CACHE_KEYS[platform, truncate]),
-        mock.patch.object(lax, "platform_dependent", chosen_branch),
+        jax.default_matmul_precision(cache_key),
+        mock.patch.object(lax, "platform_dependent", branch),
         mock.patch.object(jnp, "matmul", matmul),
     ):
         yield

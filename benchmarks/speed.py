@@ -32,6 +32,7 @@ OPTIMIZERS = {
     f"adamw{STATE_FIRST}": optax.adamw(0.01),
     f"adamw + limit_diameter{STATE_FIRST}": optax.chain(optax.adamw(0.01), hh.limit_diameter(0.1)),
     "rownorm": hh.rownorm(0.01),
+    "sinkhorn": hh.sinkhorn(0.01),
     "hilbert": hh.hilbert(0.01),
     NEWTON_SCHULZ: optax.chain(optax.trace(0.95), hh.scale_by_newton_schulz()),
 }

@@ -90,7 +90,7 @@ def _sinkhorn_update(
 
     # Each scaling replaces the one before it on the same axis, so only the gains need updating, and
     # no balanced copy of the head is stored. A factor common to all columns cancels when the rows
-    # are scaled. It is chosen to keep every column's gain at 1 or more, so no row's norm underflows.
+    # are scaled. It is chosen so that no column's gain is below 1, and no row's norm underflows.
     row_gain = jnp.ones_like(norms)
     for _ in range(5):
         column_norms = safe_sqrt(rows.sum((x * row_gain) ** 2))

@@ -15,7 +15,8 @@ _OLD_EMITTER = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < 
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _OLD_EMITTER)
 if not hasattr(jax, "enable_x64"):
     jax.enable_x64 = jax.experimental.enable_x64
-jax.config.update("jax_platforms", "cpu")
+# With JAX_PLATFORMS=cuda,cpu the tests run on a GPU, but for those that need a mesh.
+jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS") or "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile(
     "seeded",
@@ -26,6 +27,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("mesh") and jax.default_backend() != "cpu":
+        pytest.skip("It needs the 8 simulated CPU devices.")
 
 
 @pytest.fixture(params=["momentum", "gpt2"])

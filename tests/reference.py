@@ -73,11 +73,12 @@ def bursts(x, steps):
     return [(np.roll(x, t // 3, axis=1) * gain).astype(np.float32) for t, gain in enumerate(gains)]
 
 
-def row_rms(grads, beta=0.999):
+def row_rms(grads, beta=0.999, relative_eps=0):
     mean_square = 0
     for t, grad in enumerate(grads, 1):
         mean_square = beta * mean_square + (1 - beta) * lengths(grad) ** 2
-        yield wide(grad) / np.maximum(np.sqrt(mean_square / (1 - beta**t)), 1e-300)
+        floored = mean_square + relative_eps**2 * mean_square.mean()
+        yield wide(grad) / np.maximum(np.sqrt(floored / (1 - beta**t)), 1e-300)
 
 
 def running_gram(grads, decay=0.8, damping=0.1, every=8):
@@ -103,9 +104,21 @@ def limited(inputs, radius, carry=True, beta=0):
         yield step
 
 
-def paced(grads, rate, clip=1, **options):
-    rows = limited(running_gram(row_rms(grads)), clip, **options)
+def paced(grads, rate, clip=1, relative_eps=0, **options):
+    rows = limited(running_gram(row_rms(grads, relative_eps=relative_eps)), clip, **options)
     return [-rate * np.sqrt(x.shape[1]) * centre(x) for x in rows]
+
+
+def sinkhorn(grads, rate, beta=0.95, update_rms=0.18, threshold=1e-3):
+    """Algorithm 1 of arXiv 2609.19969, step by step."""
+    momentum = 0
+    for grad in map(wide, grads):
+        momentum = beta * momentum + (1 - beta) * grad
+        x = beta * momentum + (1 - beta) * grad
+        x[lengths(x)[:, 0] <= threshold * lengths(x).mean()] = 0
+        for k in range(1, 12):
+            x = unit(x) if k % 2 else unit(x.T).T
+        yield -rate * update_rms * np.sqrt(x.shape[1]) * x
 
 
 def diameter(x):

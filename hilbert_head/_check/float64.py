@@ -51,11 +51,14 @@ def _clipped(x: np.ndarray, limit: float) -> np.ndarray:
     return x * limit / np.maximum(norms(x), limit)
 
 
-def _by_row_rms(inputs: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+def _by_row_rms(
+    inputs: Sequence[np.ndarray], copies: np.ndarray, relative_eps: float
+) -> Iterator[np.ndarray]:
     mean_square = np.zeros(())
     for step, x in enumerate(inputs, 1):
         mean_square = 0.999 * mean_square + 0.001 * norms(x) ** 2
-        yield x / np.sqrt(mean_square / (1 - 0.999**step))
+        floor = relative_eps**2 * copies @ mean_square / copies.sum()
+        yield x / np.sqrt((mean_square + floor) / (1 - 0.999**step))
 
 
 def _momenta(grads: Sequence[np.ndarray], beta: float) -> Iterator[np.ndarray]:
@@ -65,10 +68,12 @@ def _momenta(grads: Sequence[np.ndarray], beta: float) -> Iterator[np.ndarray]:
         yield momentum / (1 - beta**step)
 
 
-def whitened(grads: Sequence[np.ndarray], copies: np.ndarray) -> list[np.ndarray]:
+def whitened(
+    grads: Sequence[np.ndarray], copies: np.ndarray, relative_eps: float = 0
+) -> list[np.ndarray]:
     """The stages of `paced` before its clip."""
     r, p, found = np.zeros(()), np.zeros(()), []
-    for step, x in enumerate(_by_row_rms(grads), 1):
+    for step, x in enumerate(_by_row_rms(grads, copies, relative_eps), 1):
         if step <= 8 or step % 8 == 0:
             newest = x.T * copies @ x
             r = 0.8 * r + 0.2 * newest / newest.trace()
@@ -93,6 +98,18 @@ def rownorm(grads: Sequence[np.ndarray], copies: np.ndarray) -> Iterator[np.ndar
     for momentum in _momenta(grads, 0.95):
         x = _centred(momentum, copies)
         yield -_centred(x / (norms(x) + 1e-8), copies)
+
+
+def sinkhorn(grads: Sequence[np.ndarray], copies: np.ndarray) -> Iterator[np.ndarray]:
+    """The updates at a learning rate of 1, with no row masked."""
+    momentum = np.zeros(())
+    for grad in grads:
+        momentum = 0.95 * momentum + 0.05 * grad.astype(np.float64)
+        x = 0.95 * momentum + 0.05 * grad
+        for _ in range(5):
+            x = x / norms(x)
+            x = x / np.sqrt(copies @ x**2)
+        yield -0.18 * np.sqrt(x.shape[1]) * x / norms(x)
 
 
 def newton_schulz(grads: Sequence[np.ndarray], copies: np.ndarray) -> Iterator[np.ndarray]:

@@ -85,10 +85,16 @@ def on_a_head(height: int, width: int, sharding: Sharding, platform: str) -> Ite
         wanted = float64.paced(whitened, copies, carry)
         tx = hh.paced(1.0, carry=carry)
         yield from check(name, tx, bound=clip * bound, wanted=wanted, tolerance=tolerance)
+    wanted = float64.paced(float64.whitened(last, copies, relative_eps=1), copies, carry=True)
+    name, tx = "paced(relative_eps=1)", hh.paced(1.0, relative_eps=1)
+    yield from check(name, tx, last, bound=bound, wanted=wanted, tolerance=tolerance)
     yield from check("paced, bfloat16 gradient", hh.paced(1.0), last, dtype="bfloat16", bound=bound)
     # The bound of `rownorm` leaves no room for rounding.
     wanted = float64.rownorm(last, copies)
     yield from check("rownorm", hh.rownorm(1.0), last, bound=2 * (1 + 1e-5), wanted=wanted)
+    # With a threshold, rounding would decide whether a row that is close to it moves at all.
+    tx, wanted = hh.sinkhorn(1.0, threshold=0), float64.sinkhorn(last, copies)
+    yield from check("sinkhorn", tx, last, bound=0.18 * bound, wanted=wanted)
     tx, wanted = hh.scale_by_newton_schulz(), float64.newton_schulz(grads[:2], copies)
     yield from check("scale_by_newton_schulz", tx, grads[:2], wanted=wanted, tolerance=0.05)
     yield from check("hilbert", hh.hilbert(1.0), last, bound=1)

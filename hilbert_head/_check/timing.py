@@ -35,6 +35,8 @@ def optimizers() -> dict[str, optax.GradientTransformation]:
         "optax.contrib.scale_by_muon": optax_muon(),
         "paced": hh.paced(0.01),
         "paced(carry=False)": hh.paced(0.01, carry=False),
+        "paced(relative_eps=1)": hh.paced(0.01, relative_eps=1),
+        "sinkhorn": hh.sinkhorn(0.01),
         "rownorm": hh.rownorm(0.01),
         "hilbert": hh.hilbert(0.01),
     }

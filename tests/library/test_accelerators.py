@@ -159,7 +159,9 @@ def interpreted(function, *args, platform, division_error=0.0):
         return np.array(stablehlo.eval_module(ir.Module.parse(text), inputs)[0])
 
 
-@pytest.mark.parametrize("name", ["paced", "row_rms", "rownorm", "limit_diameter"])
+@pytest.mark.parametrize(
+    "name", ["paced", "paced_floored", "row_rms", "rownorm", "sinkhorn", "limit_diameter"]
+)
 def test_subnormal_rows_leave_a_gpus_update_finite(name):
     grads = np.tile(ref.gaussian(6, 2), (24, 1, 1))
     # One row falls silent just above the subnormal numbers, and another is always among them.

@@ -16,11 +16,12 @@ from hilbert_head._check import numerics, timing
 ONE_DEVICE = jax.sharding.SingleDeviceSharding(jax.devices()[0])
 
 
+@pytest.mark.mesh
 def test_it_passes_on_a_mesh_and_times_every_optimizer(capsys):
     assert check.main(["2500", "16"]) == 0
     printed = capsys.readouterr().out
     assert "A 2500 × 16 head on 8 × cpu" in printed
-    assert printed.count("| ok |") == 13
+    assert printed.count("| ok |") == 17
     assert all(f"\n| {name} | " in printed.split("ms a step")[1] for name in timing.optimizers())
 
 

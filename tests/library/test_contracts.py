@@ -101,7 +101,7 @@ def test_dtypes_and_state_never_change(name, dtype):
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [("float16", 0.02), ("bfloat16", 0.05), ("float64", 0.01)]
 )
-@pytest.mark.parametrize("name", ["paced", "hilbert", "rownorm"])
+@pytest.mark.parametrize("name", ["paced", "paced_floored", "hilbert", "rownorm", "sinkhorn"])
 def test_other_dtypes_give_the_float32_answer(name, dtype, tolerance):
     with jax.enable_x64(dtype == "float64"):
         grad = X.astype(dtype)
@@ -190,7 +190,9 @@ def test_derivatives_are_finite_beside_zero_tiny_and_padded_rows(name):
     assert derivative.any()
 
 
-@pytest.mark.parametrize("name", ["running_gram", "paced", "rownorm", "limit_diameter"])
+@pytest.mark.parametrize(
+    "name", ["running_gram", "paced", "paced_floored", "rownorm", "sinkhorn", "limit_diameter"]
+)
 def test_derivatives_pass_through_injected_hyperparameters(name):
     factory, options = FACTORIES[name]
     direction = ref.gaussian(*X.shape)
@@ -232,12 +234,19 @@ _BAD_OPTIONS = [
     *[(name, "vocab_size", bad) for name in FACTORIES for bad in (0, 1.5)],
     *[
         (name, "beta", bad)
-        for name in ("paced", "hilbert", "rownorm", "row_rms")
+        for name in ("paced", "hilbert", "rownorm", "sinkhorn", "row_rms")
         for bad in (1, -0.1, None)
     ],
     *[("hilbert", "learning_rate", bad) for bad in (-1, "3e-4", np.nan, np.inf, np.ones(2))],
     *[("hilbert", "mu_dtype", bad) for bad in ("int8", "float16", "nonsense", jnp.zeros(()))],
     *[("newton_schulz", "ns_steps", bad) for bad in (0, 2.0)],
+    *[
+        (name, "relative_eps", bad)
+        for name in ("paced", "row_rms")
+        for bad in (-1e-9, np.nan, np.inf, "1", None)
+    ],
+    *[("sinkhorn", "threshold", bad) for bad in (-0.1, 1, np.nan)],
+    ("sinkhorn", "update_rms", 0),
     ("hilbert", "center", "no"),
     ("hilbert", "max_shift", -1),
     ("hilbert", "weight_decay", -1),

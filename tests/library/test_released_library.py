@@ -8,6 +8,7 @@ import flax
 import freeze
 import jax
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
 import reference as ref
@@ -109,6 +110,13 @@ def test_an_nnx_optimizer_resumes_from_orbax(release):
 def test_a_full_rank_head_of_a_real_width(release, name, options):
     wanted = np.load(release / "wide.npz")[name]
     assert max(map(ref.error, freeze.wide_results(name, options), wanted)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["paced", "scale_by_row_rms"])
+def test_new_options_add_nothing_to_the_state_of_inject_hyperparams(name):
+    released = {"paced": {"learning_rate", "beta", "weight_decay"}}.get(name, {"beta", "clip"})
+    tx = optax.inject_hyperparams(getattr(hh, name))(0.5)
+    assert set(tx.init({"kernel": np.ones((2, 3))}).hyperparams) == released
 
 
 @since_release_2

@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 import hilbert_head as hh
 from benchmarks import hlo
 
+pytestmark = pytest.mark.mesh
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 KINDS = {"auto": (AUTO, AUTO), "explicit": (EXPLICIT, EXPLICIT), "mixed": (EXPLICIT, AUTO)}
 SPECS = {"vocab": P(None, "b"), "hidden": P("a", None), "both": P("a", "b"), "neither": P()}
@@ -84,6 +85,17 @@ def test_an_accelerators_program_on_a_mesh(kind, accelerator):
         assert ref.diameter(update.T) <= 0.2 * 256**0.5
     found = ref.once(hh.scale_by_newton_schulz(vocab_axis=1), placed[0])
     assert ref.error(found.T, ref.newton_schulz(grads[0])) < 2e-3
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.parametrize("spec", ["vocab", "hidden", "both"])
+@pytest.mark.parametrize("name", ["paced_floored", "sinkhorn"])
+def test_statistics_over_all_rows_cross_devices_and_skip_padding(name, kind, spec):
+    x = np.pad(ref.momentum()[:4087].T, ((0, 0), (0, 3)), constant_values=1e6)
+    found, update = compiled(make(name, vocab_size=4087), place(x, kind, SPECS[spec]))
+    rule = {"sinkhorn": ref.sinkhorn, "paced_floored": lambda *a: ref.paced(*a, relative_eps=1)}
+    assert ref.error(found[:4087], *rule[name]([x.T[:4087]], 0.1)) < 1e-4
+    assert holds_a_fair_share(update, place(x, kind, SPECS[spec]))
 
 
 @pytest.mark.parametrize("name", ["paced", "newton_schulz", "normalize_diameter", "monitor"])
