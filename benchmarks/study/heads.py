@@ -71,6 +71,7 @@ _HEADS: dict[str, Callable[..., Optimizer]] = {
     "as_on_tpu": functools.partial(_emulated, "tpu"),
     "hilbert": lambda rate, tied, **options: hh.hilbert(rate, center=not tied, **options),
     "rownorm": lambda rate, tied, **options: hh.rownorm(rate, **options),
+    "sinkhorn": lambda rate, tied: hh.sinkhorn(rate),
     "muon": _muon,
     "without_ns": functools.partial(_hilbert_without, "ns"),
     "without_rms": functools.partial(_hilbert_without, "rms"),

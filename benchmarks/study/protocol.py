@@ -32,6 +32,7 @@ class Arm:
     fixed: Mapping[str, float] = dataclasses.field(default_factory=dict)
     factor: float = 1.0
     source: str | None = None
+    budget: int | None = None  # By default the setting's.
 
 
 _B1 = Axis("b1", (0.9, 0.6, 0.3, 0.0), 2)
@@ -68,6 +69,18 @@ ABLATIONS = {
 } | {
     f"no-{stage}": Arm(f"No {title}", f"without_{stage}", (_MOMENTUM, _DECAY), _SHIFT, factor)
     for stage, title, factor in (("ns", "Newton–Schulz", 10), ("rms", "row RMS", 20))
+}
+
+# The large-batch test. `paced` gets five runs at each of three momenta, so AdamW gets fifteen.
+_NO_DECAY = {"weight_decay": 0.0, "eps": 1e-10}
+_WIDER_B1 = Axis("b1", (0.95, 0.9, 0.8, 0.6, 0.3, 0.0), 3)
+BY_BATCH = {
+    "retuned": Arm("AdamW, β1 tuned", "adamw", (_WIDER_B1,), _NO_DECAY, budget=15),
+    "standard": Arm("AdamW (0.9, 0.95)", "adamw", (), _NO_DECAY | {"b1": 0.9, "b2": 0.95}),
+    **{f"beta-{x}": Arm(f"`paced(beta={x})`", "paced", (), {"beta": x}) for x in (0.0, 0.6, 0.9)},
+    "no-carry": Arm("`paced(carry=False)`", "stateless"),
+    "floored": Arm("`paced(relative_eps=1)`", "paced", (), {"relative_eps": 1.0}),
+    "sinkhorn": Arm("`sinkhorn`", "sinkhorn", factor=2),
 }
 
 
@@ -110,7 +123,17 @@ _LARGE = {
     "dtype": "bfloat16", "model.layers": 6, "model.width": 512, "model.head_width": 64,
     "body.learning_rate": 0.008, "embedding.learning_rate": 0.004,
 }  # fmt: skip
+_BATCH = {
+    "vocab_size": 8192, "steps": 300, "context": 64, "loss_tokens": 8192, "dtype": "bfloat16",
+    "model.layers": 2, "model.width": 128, "model.head_width": 64,
+    "body.learning_rate": 0.01, "embedding.learning_rate": 0.02,
+}  # fmt: skip
 _THREE = (11, 12, 13)
+
+
+def _by_batch(title: str, rate: float, **config: int) -> Setting:
+    return Setting(title, "kernel", _BATCH | config, rate, 5, _THREE, tuple(BY_BATCH), 2**18)
+
 
 SETTINGS = {
     "code": Setting("Code", "code", _CODE, 0.028, arms=tuple(ARMS)),
@@ -122,6 +145,12 @@ SETTINGS = {
     "wide": Setting("Wide", "prose", _WIDE, 0.0025, 7, _THREE, MAIN[:4], 2**16),
     "large": Setting("Large", "shards", _LARGE, 0.004, 8, _THREE, eval_tokens=2**21),
 }
+BATCH_SIZES = {
+    f"batch-{size}k": _by_batch(f"{size}k", rate, batch_size=16 * size)
+    for size, rate in ((1, 0.01), (4, 0.014), (16, 0.02), (64, 0.028))
+}
+# Rows that are never used go on sinking, so they are also measured after a run ten times as long.
+LONG_RUN = {"batch-long": _by_batch("4k, 3,000 steps", 0.014, batch_size=64, steps=3000)}
 
 # What the bound is tried against, in the code setting, with global clipping and without.
 FAILURES = {

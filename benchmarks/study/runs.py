@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import scipy.special
 from jax import Array, lax
 from msgspec.structs import replace
 
@@ -53,7 +54,7 @@ class Runner:
     def __init__(self, config: Config, head: str, names: tuple[str, ...]) -> None:
         self.config, self.head = config, head
         self.program, model = _model(replace(config, mesh=Mesh(1), clip=1.0, warmup=0.0))
-        self.init, self.watch = jax.jit(self._init), jax.jit(self._watch)
+        self.init, self.watch, self.logits = map(jax.jit, (self._init, self._watch, self._logits))
         self.update = jax.jit(self._update, donate_argnums=(0, 1))
         params, options = self.program.abstract_state.params, dict.fromkeys(names, 0.5)
         update = _digest(
@@ -74,10 +75,13 @@ class Runner:
         updates, state = heads.build(self.head, options, self.config).update(grads, state, params)
         return optax.apply_updates(params, updates), state, head_kernel(updates)
 
+    def _logits(self, params: Any, probe: Array) -> tuple[Array, Array]:
+        hidden = self.program.hidden(params, probe).astype(jnp.float32)
+        return soft_cap(hidden @ head_kernel(params), self.config.model.soft_cap), hidden
+
     def _watch(self, params: Any, step: Array, probe: Array, seen: dict) -> dict[str, Array]:
         """The run's extremes, with this step counted."""
-        hidden = self.program.hidden(params, probe).astype(jnp.float32)
-        logits = soft_cap(hidden @ head_kernel(params), self.config.model.soft_cap)
+        logits, hidden = self._logits(params, probe)
         loss = optax.softmax_cross_entropy_with_integer_labels(logits, probe[:, 1:]).mean()
         reach = 2 * jnp.linalg.norm(step - step.mean(1, keepdims=True), axis=0).max()
         diameter = lax.cond(
@@ -116,16 +120,23 @@ class Runner:
         return params, {name: float(x) for name, x in seen.items() if watch and name != "least"}
 
     def evaluate(self, params: Any, feed: Feed) -> dict[str, Any]:
-        """Rare tokens are all but the most frequent quarter of the vocabulary."""
+        """Rare tokens are all but the most frequent quarter of the vocabulary.
+
+        `unused` is the mean log-probability of the tokens that the training text never has.
+        """
         batches = feed.held_out.reshape(-1, *self.program.abstract_batch.shape)
         losses = np.stack([self.program.losses(params, batch) for batch in batches])
         losses = np.nan_to_num(losses.astype(np.float64), nan=np.inf, posinf=np.inf)
         rare = np.isin(batches[..., 1:], feed.by_count[len(feed.by_count) // 4 :])
-        return {
+        found = {
             "loss": losses.mean(),
             "rare_loss": losses[rare].mean(),
             "blocks": losses.reshape(BLOCKS, -1).mean(axis=1).round(5).tolist(),
         }
+        if feed.unused.any():
+            logits = np.asarray(self.logits(params, feed.probe)[0], np.float64)
+            found["unused"] = scipy.special.log_softmax(logits, axis=-1)[..., feed.unused].mean()
+        return found
 
 
 runner = functools.cache(Runner)

@@ -14,7 +14,7 @@ from benchmarks.study import protocol, refit, runs, search, texts
 from benchmarks.study.protocol import Options
 from benchmarks.study.records import Record, Records, short_hash
 
-_ARMS = protocol.ARMS | protocol.ABLATIONS | protocol.EMULATED
+_ARMS = protocol.ARMS | protocol.ABLATIONS | protocol.EMULATED | protocol.BY_BATCH
 _NO_CLIP = 1e30
 
 
@@ -28,7 +28,7 @@ class Study:
     deadline: float = math.inf
     shards: tuple[str, ...] = ()
     settings: dict[str, protocol.Setting] = dataclasses.field(
-        default_factory=protocol.SETTINGS.copy
+        default_factory=lambda: protocol.SETTINGS | protocol.BATCH_SIZES | protocol.LONG_RUN
     )
 
     def run(
@@ -96,7 +96,7 @@ class Study:
             return self.run(name, arm.head, trial | dict(arm.fixed), protocol.TUNING_SEED)["loss"]
 
         first = float(f"{setting.rate * arm.factor:.3g}")
-        return search.tune(loss, first, arm.axes, setting.budget) | dict(arm.fixed)
+        return search.tune(loss, first, arm.axes, arm.budget or setting.budget) | dict(arm.fixed)
 
     def report(self, name: str, arm: str) -> list[Record]:
         options = self.options(name, arm)
@@ -112,6 +112,11 @@ class Study:
         head, options = _ARMS[arm].head, self.options("code", arm)
         seeds = protocol.STRESS_SEEDS
         return [self.run("code", head, options, s, failure, clipped=clipped) for s in seeds]
+
+    def prolonged(self, arm: str) -> Record:
+        """The large-batch test's long run, with the options that were tuned on the short one."""
+        options, seed = self.options("batch-4k", arm), protocol.TUNING_SEED
+        return self.run("batch-long", _ARMS[arm].head, options, seed)
 
     def refitted(self, arm: str) -> Record:
         seed = self.settings["code"].seeds[0]

@@ -89,7 +89,7 @@ def summary(study: Study) -> None:
 
     header = ["Setting", "`paced` against tuned AdamW", "Evaluation's standard error"]
     header += ["Widest step, times narrower", "`carry=False` against `paced`"]
-    names = [name for name in study.settings if name != "large" or study.shards or study.stored]
+    names = [name for name in protocol.SETTINGS if name != "large" or study.shards or study.stored]
     _print(header, ((study.settings[name].title, lambda name=name: row(name)) for name in names))
 
 

@@ -3,11 +3,15 @@
 import functools
 import gzip
 import hashlib
+import io
+import tarfile
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from hilbert_head.cli.files import cache_folder, write_whole
 from hilbert_head.cli.train import data
 from hilbert_head.cli.train.config import Config
 from hilbert_head.cli.train.data import Shard
@@ -38,13 +42,38 @@ def _files(kind: str) -> list[str]:
     return [str(path) for path in found if "translations" not in path.parts]
 
 
+def _kernel_shards(vocab_size: int) -> tuple[str, ...]:
+    """Every twelfth C file of Linux, as two shards for training and one that is held out."""
+    paths = [cache_folder() / "study-text" / f"kernel-{vocab_size}-{i}.npy" for i in range(3)]
+    if not paths[-1].exists():
+        source = Path("/usr/src/linux-source-6.1.tar.xz")
+        if not source.exists():
+            raise SystemExit("The text is Debian's: apt-get install linux-source-6.1=6.1.176-1")
+        with tarfile.open(source) as archive, tempfile.TemporaryDirectory() as folder:
+            members = [x for x in archive if x.isfile() and x.name.endswith(".c")][::12]
+            files = tuple(f"{folder}/{i}.txt" for i in range(len(members)))
+            for name, member in zip(files, members, strict=True):
+                Path(name).write_bytes(archive.extractfile(member).read())
+            corpus = data.load(Config(data=files, vocab_size=vocab_size))
+        train, held = corpus.train.parts[0].tokens, corpus.validation.parts[0].tokens
+        paths[0].parent.mkdir(parents=True, exist_ok=True)
+        for path, tokens in zip(paths, [*np.array_split(train, 2), held], strict=True):
+            np.save(file := io.BytesIO(), np.asarray(tokens, np.uint16))
+            write_whole(path, file.getvalue())
+    return tuple(map(str, paths))
+
+
 @functools.cache
 def load(kind: str, vocab_size: int, context: int, shards: tuple[str, ...] = ()) -> Text:
-    """`kind` is "code", "prose", or "shards" for the user's own."""
+    """`kind` is "code", "prose", "kernel", or "shards" for the user's own."""
     if kind == "shards" and not shards:
         raise SystemExit("This setting reads token shards. Name them with --data.")
-    files = shards if kind == "shards" else tuple(_files(kind))
-    held = () if kind == "shards" else files[_HELD_OUT - 1 :: _HELD_OUT]
+    if kind == "kernel":
+        parts = _kernel_shards(vocab_size)
+        files, held = parts[:-1], parts[-1:]
+    else:
+        files = shards if kind == "shards" else tuple(_files(kind))
+        held = () if kind == "shards" else files[_HELD_OUT - 1 :: _HELD_OUT]
     corpus = data.load(
         Config(data=files, validation_data=held, vocab_size=vocab_size, context=context)
     )
@@ -76,6 +105,7 @@ class Feed:
             raise SystemExit("The study repeats no data, and has too little. Give more.")
         self.held_out = text.held_out(phase, tokens // config.context)
         self.by_count = np.argsort(-text.counts, kind="stable")
+        self.unused = text.counts == 0
         if failure == "switch":
             self.other = _prose_in_code_tokens(config.vocab_size, config.context)
             self.held_out = self.other.read(range(len(self.held_out)))
