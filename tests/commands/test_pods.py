@@ -124,6 +124,15 @@ def test_a_comparison_resumes_with_its_own_heads(tiny):
         Path("run/compare.json").unlink()
 
 
+def test_a_comparison_that_release_1_left_unfinished_goes_on_with_its_four_heads(tiny):
+    assert cli.main(["compare", *tiny, "--heads", "hilbert", "rownorm", "adamw"]) == 0
+    for name in ("compare.json", "table.md"):
+        Path("run", name).unlink()
+    assert cli.main(["compare", "--out", "run", "--resume"]) == 0
+    folders = {path.name for path in Path("run").iterdir() if path.is_dir()}
+    assert folders == {"hilbert", "rownorm", "adamw", "muon"}
+
+
 def test_a_run_too_large_for_memory_is_refused_before_it_starts(tiny, refusal):
     assert "GiB of memory" in refusal("train", *tiny, "--model.width", 2**20)
     assert not Path("run").exists()

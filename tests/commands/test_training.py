@@ -302,6 +302,25 @@ def test_compare(home, capsys, refusal):
     assert "not empty" in refusal("compare", "--config", home / "run.json", "--out", "all")
 
 
+@pytest.mark.parametrize("tied", [[], ["--model.tied"]], ids=["untied", "tied"])
+def test_sinkhorn_trains_within_its_bound(home, tied):
+    flags = ["--head", "sinkhorn", "--sinkhorn.learning-rate", "0.05", "--out", "run", *tied]
+    assert cli.main(["train", "--config", str(home / "run.json"), *flags]) == 0
+    assert losses("run")[-1][2] < losses("run")[0][2] - 0.3
+    widest = max(record["step_diameter"] for record in run_folder.read_records(Path("run")))
+    assert 0.5 < widest / (2 * 0.18 * 16**0.5 * 0.05) <= 1
+
+
+def test_relative_eps_reaches_the_head():
+    grad = {"kernel": ref.small().T}
+    settings = config.build({"paced": {"relative_eps": 2}, "head": "paced"})
+    found = ref.once(optimizer.head_optimizer(settings), grad)["kernel"]
+    lr = float(optimizer.schedule(settings.paced.learning_rate, settings)(0))
+    assert ref.error(found.T, *ref.paced([ref.small()], lr, relative_eps=2)) < 1e-4
+    with pytest.raises(InputError, match="relative_eps"):
+        config.build({"paced": {"relative_eps": -1}})
+
+
 def test_an_unknown_head_is_an_error():
     with pytest.raises(InputError, match=r"no head 'lion'\. Choose from paced"):
         optimizer.head_optimizer(replace(config.Config(), head="lion"))

@@ -33,7 +33,7 @@ class Compare(Train):
     """Trains each head on the same seed and batches, then prints a table and draws a figure."""
 
     heads: tuple[HeadName, ...] | None = None
-    """By default all of them, or those of the comparison that resumes."""
+    """By default all but sinkhorn, or those of the comparison that resumes."""
 
 
 def _parse(kind: Any, name: str, args: list[str]) -> tuple[Any, Config]:
@@ -68,20 +68,21 @@ def train(args: list[str]) -> None:
 
 
 def _heads(command: Compare, config: Config, path: epath.Path) -> list[HeadName]:
-    """Those that --heads names, or else a resumed comparison's own, or else all that apply."""
+    """Those that --heads names, or else a resumed comparison's own, or else the usual ones."""
     every = [x for x in get_args(HeadName) if not (config.model.tied and x == "rownorm")]
+    usual = [x for x in every if x != "sinkhorn"]
     if command.heads is not None:
         heads: Any = list(dict.fromkeys(command.heads))
     elif not command.resume:
-        heads = every
+        heads = usual
     elif file := run_folder.stored(path, "compare.json"):
         heads = read_object(file).get("heads")
         if not isinstance(heads, list) or not all(head in every for head in heads):
             raise InputError(f"{file} is damaged. Name the heads with --heads.")
     else:  # Release 1 kept no list, and by default ran all but the first, in this order.
         begun = [head for head in every if (path / head).exists()]
-        cut_short = begun == every[1 : len(begun) + 1] and not (path / "table.md").exists()
-        heads = every[1:] if begun and cut_short else begun or every
+        cut_short = begun == usual[1 : len(begun) + 1] and not (path / "table.md").exists()
+        heads = usual[1:] if begun and cut_short else begun or usual
     if not heads:
         raise InputError(f"--heads names none. Choose from {', '.join(every)}.")
     return heads
