@@ -85,9 +85,9 @@ def on_a_head(height: int, width: int, sharding: Sharding, platform: str) -> Ite
         wanted = float64.paced(whitened, copies, carry)
         tx = hh.paced(1.0, carry=carry)
         yield from check(name, tx, bound=clip * bound, wanted=wanted, tolerance=tolerance)
-    wanted = float64.paced(float64.whitened(last, copies, relative_eps=1), copies, carry=True)
+    wanted = float64.paced(float64.whitened(grads, copies, relative_eps=1), copies, carry=True)
     name, tx = "paced(relative_eps=1)", hh.paced(1.0, relative_eps=1)
-    yield from check(name, tx, last, bound=bound, wanted=wanted, tolerance=tolerance)
+    yield from check(name, tx, bound=bound, wanted=wanted, tolerance=tolerance)
     yield from check("paced, bfloat16 gradient", hh.paced(1.0), last, dtype="bfloat16", bound=bound)
     # The bound of `rownorm` leaves no room for rounding.
     wanted = float64.rownorm(last, copies)

@@ -63,7 +63,7 @@ def test_zero_changes_nothing_even_if_traced_and_the_state_is_the_same():
     chex.assert_trees_all_equal(step(relative_eps=2)[1], step()[1])
 
 
-@pytest.mark.parametrize("scale", [1e-25, 1e30])
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
 def test_the_gradients_scale_has_no_effect(scale):
     tx, grads = hh.paced(0.1, relative_eps=1, **AXIS), ref.bursts(ref.small(), 3)
     found = ref.steps(tx, [grad * np.float32(scale) for grad in grads])
