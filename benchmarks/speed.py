@@ -27,6 +27,7 @@ OPTIMIZERS = {
     ADAMW: optax.adamw(0.01),
     "paced": hh.paced(0.01),
     "paced(carry=False)": hh.paced(0.01, carry=False),
+    "paced(relative_eps=1)": hh.paced(0.01, relative_eps=1),
     FULL_RANK: hh.paced(0.01),
     "adamw + limit_diameter": optax.chain(optax.adamw(0.01), hh.limit_diameter(0.1)),
     f"adamw{STATE_FIRST}": optax.adamw(0.01),

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks.study import figures, protocol, records, tables
+from benchmarks.study import batches, figures, protocol, records, tables
 from benchmarks.study.runs import OutOfTimeError
 from benchmarks.study.study import Study
 from hilbert_head.cli.files import InputError, cache_folder
@@ -28,6 +28,9 @@ PARTS = {
     "failures": tables.failures,
     "refit": tables.refit,
     "figure": figures.draw,
+    "batches": batches.by_batch,
+    "unused-rows": batches.unused_rows,
+    "batches-figure": batches.draw,
 }
 
 

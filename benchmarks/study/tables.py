@@ -25,14 +25,14 @@ def interval(gaps: np.ndarray) -> tuple[float, float]:
     return gaps.mean(), scipy.stats.t.ppf(0.975, len(gaps) - 1) * scipy.stats.sem(gaps)
 
 
-def _paired(runs: list[Record], base: list[Record], key: str = "loss") -> str:
+def paired(runs: list[Record], base: list[Record], key: str = "loss") -> str:
     gaps = values(runs, key) - values(base, key)
     if not np.isfinite(gaps).all():
         return "diverged"
     return "{:+.3f} ± {:.3f}".format(*interval(gaps)).replace("-", "−") if gaps.any() else ""
 
 
-def _print(header: list[str], rows: Iterable[tuple[str, Row]]) -> None:
+def print_rows(header: list[str], rows: Iterable[tuple[str, Row]]) -> None:
     missing = []
 
     def found() -> Iterator[list[object]]:
@@ -53,14 +53,14 @@ def _arms(study: Study, name: str, arms: dict[str, protocol.Arm], base: str, tit
         return [
             ", ".join(f"{key} {x:g}" for key, x in study.options(name, arm).items()),
             f"{values(runs, 'loss').mean():.3f}",
-            _paired(runs, against),
-            _paired(runs, against, "rare_loss"),
+            paired(runs, against),
+            paired(runs, against, "rare_loss"),
             values(runs, "diameter").mean(),
             values(runs, "hilbert_rms").mean(),
         ]
 
     header = [title, *(column.format(protocol.ARMS[base].title) for column in _COLUMNS)]
-    _print(header, ((arm.title, lambda key=key: row(key)) for key, arm in arms.items()))
+    print_rows(header, ((arm.title, lambda key=key: row(key)) for key, arm in arms.items()))
 
 
 def setting(study: Study, name: str) -> None:
@@ -81,16 +81,18 @@ def summary(study: Study) -> None:
         adamw, paced, stateless = (study.report(name, arm) for arm in protocol.MAIN[:3])
         blocks = (values(paced, "blocks") - values(adamw, "blocks")).mean(axis=0)
         return [
-            _paired(paced, adamw),
+            paired(paced, adamw),
             f"{scipy.stats.sem(blocks):.4f}",
             f"{(values(adamw, 'diameter') / values(paced, 'diameter')).mean():.1f}",
-            _paired(stateless, paced),
+            paired(stateless, paced),
         ]
 
     header = ["Setting", "`paced` against tuned AdamW", "Evaluation's standard error"]
     header += ["Widest step, times narrower", "`carry=False` against `paced`"]
     names = [name for name in protocol.SETTINGS if name != "large" or study.shards or study.stored]
-    _print(header, ((study.settings[name].title, lambda name=name: row(name)) for name in names))
+    print_rows(
+        header, ((study.settings[name].title, lambda name=name: row(name)) for name in names)
+    )
 
 
 def rates(study: Study) -> None:
@@ -99,7 +101,7 @@ def rates(study: Study) -> None:
     def row(name: str, arm: str) -> list[object]:
         return [f"{study.at_rate(name, arm, factor)['loss']:.3f}" for factor in factors]
 
-    _print(
+    print_rows(
         ["Loss on the tuning text", *(f"{factor} × AdamW's rate" for factor in factors)],
         (
             (f"{study.settings[name].title}, {title}", functools.partial(row, name, arm))
@@ -123,7 +125,7 @@ def failures(study: Study) -> None:
             return [cell(arm, failure, clipped) for arm in protocol.STRESSED]
 
         title = f"Final loss and worst spike, {'with' if clipped else 'without'} global clipping"
-        _print(
+        print_rows(
             [title, *(protocol.ARMS[arm].title for arm in protocol.STRESSED)],
             ((text, lambda key=key, row=row: row(key)) for key, text in protocol.FAILURES.items()),
         )
@@ -134,7 +136,7 @@ def refit(study: Study) -> None:
         run = study.refitted("adamw")
         return [f"{run['loss']:.3f}", f"{run['refit_loss']:.3f}", run["pull"]]
 
-    _print(
+    print_rows(
         ["Body trained under", "Loss", "With the head refitted", "Pull"],
         [(protocol.ARMS["adamw"].title, row)],
     )
