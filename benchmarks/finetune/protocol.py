@@ -38,7 +38,7 @@ def _grid(**values: tuple[float, ...]) -> tuple[Options, ...]:
 
 
 FACTORS = (1, 3, 10)
-_FLOORS = (0.3, 1.0, 3.0)
+_FLOORS = (1.0, 3.0, 10.0)
 ARMS = {
     "frozen": Arm("Frozen", "frozen"),
     "adamw": Arm("AdamW, defaults", "adamw"),
@@ -54,7 +54,7 @@ ARMS = {
 VARIANTS = {
     "narrow": Arm("`clip=1`", "stateless", _grid(relative_eps=_FLOORS, clip=(1.0,))),
     "hard": Arm("The floor as a maximum", "hard_floor", _grid(relative_eps=_FLOORS)),
-    "mean": Arm("The floor from the mean RMS", "mean_floor", _grid(relative_eps=(1.0, 3.0, 10.0))),
+    "mean": Arm("The floor from the mean RMS", "mean_floor", _grid(relative_eps=(3.0, 10.0, 30.0))),
     "uncentred": Arm("No centring", "uncentred", _grid(relative_eps=_FLOORS)),
     "unwhitened": Arm("No whitening", "unwhitened", _grid(relative_eps=_FLOORS)),
 }
