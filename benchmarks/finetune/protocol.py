@@ -1,12 +1,71 @@
 """The study's models, texts, head optimizers, grids and seeds."""
 
-import itertools
 from typing import NamedTuple
 
 LEARNING_RATE = 1e-4  # The body's peak. The head's is this times a run's `factor`.
 OLD_TEXT = "news"
 TUNING_SEED, REPORT_SEEDS = 0, (1, 2, 3)
-Options = tuple[tuple[str, float], ...]
+
+
+class Run(NamedTuple):
+    """`head` is one of `heads.py`'s optimizers."""
+
+    head: str
+    options: tuple[tuple[str, float], ...]
+    factor: float
+    seed: int = TUNING_SEED
+
+
+class Arm(NamedTuple):
+    """A head optimizer's runs on the tuning seed, and which of them the other seeds repeat.
+
+    They repeat the run at `factor`, and with `tuned`, every run on the arm's frontier.
+    """
+
+    title: str
+    sweep: tuple[Run, ...]
+    factor: float | None = None
+    tuned: bool = False
+
+
+def _sweep(head: str, *factors: float, **options: float) -> tuple[Run, ...]:
+    return tuple(Run(head, tuple(options.items()), factor) for factor in factors)
+
+
+# A larger ε or floor makes most updates smaller, so it is tried with larger learning rates.
+_ADAMW = _sweep("adamw", 0.3, 1, 3, 10)
+_OTHER_ADAMW = tuple(
+    run
+    for b1 in (0.3, 0.9)
+    for eps, factors in {1e-5: (1, 3), 1e-4: (1, 3), 1e-3: (3, 10)}.items()
+    for run in _sweep("adamw", *factors, b1=b1, eps=eps)
+)
+CANDIDATES = (
+    *_sweep("stateless", 1, 3, relative_eps=1.0),
+    *_sweep("stateless", 1, 3, 10, relative_eps=3.0),
+    *_sweep("stateless", 3, 10, relative_eps=10.0),
+    *_sweep("stateless", 10, relative_eps=30.0),
+)
+_FLOOR, _FACTOR, _FACTORS = 3.0, 3, (1, 3, 10)  # The candidate that became the recipe.
+ARMS = {
+    "frozen": Arm("Frozen", _sweep("frozen", 0), 0),
+    "adamw": Arm("AdamW, defaults", _ADAMW, 1, tuned=True),
+    "tuned": Arm("AdamW, tuned", _ADAMW + _OTHER_ADAMW, tuned=True),
+    "released": Arm("`paced`, defaults", _sweep("paced", 0.3, 1, 3), 1),
+    "recipe": Arm("The recipe", _sweep("stateless", *_FACTORS, relative_eps=_FLOOR), _FACTOR),
+    "carry": Arm(
+        "The recipe with `carry`", _sweep("paced", *_FACTORS, relative_eps=_FLOOR), _FACTOR
+    ),
+    "sinkhorn": Arm("`sinkhorn`", _sweep("sinkhorn", 1, 3, 10, threshold=1e-3), 3),
+}
+# What else was tried, each a change to the recipe.
+VARIANTS = {
+    "`clip=1`": _sweep("stateless", _FACTOR, relative_eps=_FLOOR, clip=1.0),
+    "The floor as a maximum": _sweep("hard_floor", _FACTOR, relative_eps=_FLOOR),
+    "The floor from the mean RMS": _sweep("mean_floor", _FACTOR, relative_eps=10 * _FLOOR),
+    "No centring": _sweep("uncentred", _FACTOR, relative_eps=_FLOOR),
+    "No whitening": _sweep("unwhitened", _FACTOR, 3 * _FACTOR, relative_eps=_FLOOR),
+}
 
 
 class Setting(NamedTuple):
@@ -18,47 +77,6 @@ class Setting(NamedTuple):
     eval_tokens: int
 
 
-class Run(NamedTuple):
-    head: str
-    options: Options
-    factor: float
-    seed: int
-
-
-class Arm(NamedTuple):
-    """A head optimizer of `heads.py`, and the options that its tuning may choose from."""
-
-    title: str
-    head: str
-    grid: tuple[Options, ...] = ((),)
-
-
-def _grid(**values: tuple[float, ...]) -> tuple[Options, ...]:
-    return tuple(tuple(zip(values, x, strict=True)) for x in itertools.product(*values.values()))
-
-
-FACTORS = (1, 3, 10)
-_FLOORS = (1.0, 3.0, 10.0)
-ARMS = {
-    "frozen": Arm("Frozen", "frozen"),
-    "adamw": Arm("AdamW, defaults", "adamw"),
-    "released": Arm("`paced`, defaults", "paced"),
-    "stateless": Arm(
-        "`paced(relative_eps, carry=False)`", "stateless", _grid(relative_eps=_FLOORS)
-    ),
-    "tuned": Arm("AdamW, tuned", "adamw", _grid(b1=(0.3, 0.9), eps=(1e-5, 1e-4, 1e-3))),
-    "paced": Arm("`paced(relative_eps)`", "paced", _grid(relative_eps=_FLOORS)),
-    "sinkhorn": Arm("`sinkhorn`", "sinkhorn", _grid(threshold=(1e-3, 0.1, 0.9))),
-}
-# What else was tried, each a change to `paced(relative_eps, carry=False)`.
-VARIANTS = {
-    "narrow": Arm("`clip=1`", "stateless", _grid(relative_eps=_FLOORS, clip=(1.0,))),
-    "hard": Arm("The floor as a maximum", "hard_floor", _grid(relative_eps=_FLOORS)),
-    "mean": Arm("The floor from the mean RMS", "mean_floor", _grid(relative_eps=(3.0, 10.0, 30.0))),
-    "uncentred": Arm("No centring", "uncentred", _grid(relative_eps=_FLOORS)),
-    "unwhitened": Arm("No whitening", "unwhitened", _grid(relative_eps=_FLOORS)),
-}
-
 _GPT2 = Setting("distilbert/distilgpt2", "chinese", 100, 4, 64, 2**13)
 _PYTHIA = Setting("EleutherAI/pythia-14m", "chinese", 150, 4, 128, 3 * 2**13)
 SETTINGS = {
@@ -66,5 +84,7 @@ SETTINGS = {
     "gpt2-near": _GPT2._replace(text="speeches"),
     "pythia-far": _PYTHIA,
     "pythia-near": _PYTHIA._replace(text="speeches"),
-    "pythia-long": _PYTHIA._replace(steps=1000),
+    "pythia-long": _PYTHIA._replace(steps=750),
 }
+CHOSEN_ON = ("gpt2-far", "pythia-far", "pythia-near")  # The other settings test the choice.
+TUNED_ON = {"pythia-long": "pythia-far"}  # It is too long to have a sweep of its own.

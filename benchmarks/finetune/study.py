@@ -1,43 +1,60 @@
-"""Which runs the protocol asks for, their records, and what tuning chooses from them."""
+"""Asks for the protocol's runs, and trains those that have no record."""
 
+import dataclasses
 import sys
 import time
-from pathlib import Path
 
-from benchmarks.finetune import protocol
-from benchmarks.finetune.protocol import Arm, Options, Run
+import numpy as np
+
+from benchmarks.finetune import curves, protocol
+from benchmarks.finetune.protocol import Run
 from benchmarks.study.records import RESULTS, Record, Records
 
 RECORDS = RESULTS.with_name("finetune.jsonl")
 
 
-def _key(name: str, run: Run) -> Record:
-    size = list(protocol.SETTINGS[name])
-    return run._asdict() | {"options": dict(run.options), "setting": name, "size": size}
+@dataclasses.dataclass
+class Study:
+    """With `stored`, nothing is trained, and records are taken whatever text made them."""
 
+    records: Records
+    stored: bool = False
 
-def make(path: Path, name: str, run: Run) -> None:
-    """Trains, unless this run on these tokens has a record."""
-    from benchmarks.finetune import runs, texts  # Reading the records needs no PyTorch.
+    def run(self, name: str, run: Run) -> Record:
+        setting = protocol.SETTINGS[name]
+        key = run._asdict() | {"options": dict(run.options), "setting": name, "size": list(setting)}
+        if self.stored:
+            return self.records.get(key, None, dict)
 
-    def train() -> Record:
-        start, found = time.monotonic(), runs.fine_tune(setting, run)
-        print(
-            f"{name} {run}: {found['loss']:.4f}, {time.monotonic() - start:.0f} s", file=sys.stderr
-        )
-        return found
+        from benchmarks.finetune import runs, texts  # Reading the records needs no PyTorch.
 
-    setting = protocol.SETTINGS[name]
-    both = (
-        texts.load(x, setting.model, setting.context) for x in (setting.text, protocol.OLD_TEXT)
-    )
-    Records(path).get(_key(name, run), {"tokens": [text.digest() for text in both]}, train)
+        def train() -> Record:
+            start, found = time.monotonic(), runs.fine_tune(setting, run)
+            seconds = time.monotonic() - start
+            print(f"{name} {run}: {found['loss']:.4f}, {seconds:.0f} s", file=sys.stderr)
+            return found
 
+        both = setting.text, protocol.OLD_TEXT
+        digests = [texts.load(text, setting.model, setting.context).digest() for text in both]
+        return self.records.get(key, {"tokens": digests}, train)
 
-def sweep(arm: Arm, options: Options, seed: int) -> list[Run]:
-    factors = (0,) if arm.head == "frozen" else protocol.FACTORS
-    return [Run(arm.head, options, factor, seed) for factor in factors]
+    def points(self, name: str, runs: list[Run], seed: int) -> np.ndarray:
+        """A row of (loss, forgetting) for each run."""
+        found = [self.run(name, run._replace(seed=seed)) for run in runs]
+        return np.array([[record["loss"], record["forgetting"]] for record in found])
 
+    def chosen(self, name: str, arm_name: str) -> list[Run]:
+        """The arm's runs that the report seeds repeat."""
+        arm = protocol.ARMS[arm_name]
+        runs = [run for run in arm.sweep if run.factor == arm.factor]
+        if arm.tuned:
+            sweep, source = list(arm.sweep), protocol.TUNED_ON.get(name, name)
+            best = curves.frontier(self.points(source, sweep, protocol.TUNING_SEED))
+            runs += [sweep[index] for index in best]
+        return list(dict.fromkeys(runs))
 
-def tuning_runs(arm: Arm) -> list[Run]:
-    return [run for options in arm.grid for run in sweep(arm, options, protocol.TUNING_SEED)]
+    def curve(self, name: str, arm: str, seed: int) -> np.ndarray:
+        """A rival's points. A frozen head is one of them, as its learning rate of zero."""
+        tuning = seed == protocol.TUNING_SEED
+        runs = protocol.ARMS[arm].sweep if tuning else self.chosen(name, arm)
+        return self.points(name, [*protocol.ARMS["frozen"].sweep, *runs], seed)
