@@ -1,7 +1,7 @@
 """Makes the fine-tuning runs that have no record, and prints each part's table.
 
-Stop it at any time: only the run in progress is lost. Training needs the `finetune-study` extra,
-and uses a GPU if PyTorch and JAX both see one. Several processes may each work on another setting.
+Stop it at any time: only the run in progress is lost. Two processes may each take a setting.
+Training needs `pip install '.[cli,finetune-study]'`.
 """
 
 import argparse

@@ -46,7 +46,7 @@ CANDIDATES = (
     *_sweep("stateless", 3, 10, relative_eps=10.0),
     *_sweep("stateless", 10, relative_eps=30.0),
 )
-_FLOOR, _FACTOR, _FACTORS = 3.0, 3, (1, 3, 10)  # The candidate that became the recipe.
+_FLOOR, _FACTOR, _FACTORS = 3.0, 3, (1, 3, 10)  # The recipe is one of the candidates.
 ARMS = {
     "frozen": Arm("Frozen", _sweep("frozen", 0), 0),
     "adamw": Arm("AdamW, defaults", _ADAMW, 1, tuned=True),

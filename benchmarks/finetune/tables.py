@@ -8,7 +8,7 @@ from benchmarks.finetune import curves, protocol
 from benchmarks.finetune.protocol import REPORT_SEEDS, TUNING_SEED, Run
 from benchmarks.finetune.study import Study
 from benchmarks.study.records import MissingRunError
-from benchmarks.study.tables import interval, print_rows, values
+from benchmarks.study.report import interval, print_rows, values
 
 
 def _label(run: Run) -> str:

@@ -7,8 +7,9 @@ from matplotlib.figure import Figure
 
 from benchmarks.harness import FIGURES
 from benchmarks.study import protocol
+from benchmarks.study.records import MissingRunError
+from benchmarks.study.report import interval, paired, print_rows, values
 from benchmarks.study.study import Study
-from benchmarks.study.tables import interval, paired, print_rows, values
 
 _BASE = "retuned"
 _STYLES = {
@@ -77,10 +78,12 @@ def draw(study: Study) -> None:
     losses, diameters = figure.subplots(1, 2)
     names, places = protocol.BATCH_SIZES, range(len(protocol.BATCH_SIZES))
     for arm, (color, line) in _STYLES.items():
-        gaps = [
-            values(study.report(name, arm), "loss") - values(study.report(name, _BASE), "loss")
-            for name in names
-        ]
+        try:
+            runs = [(study.report(name, arm), study.report(name, _BASE)) for name in names]
+        except MissingRunError:
+            print(f"\nNo figure: some runs of {protocol.BY_BATCH[arm].title} are missing.")
+            return
+        gaps = [values(ours, "loss") - values(base, "loss") for ours, base in runs]
         means, errors = zip(*map(interval, gaps), strict=True)
         losses.errorbar(places, means, errors, color=color, fmt=line, ms=4, lw=1)
         label = protocol.BY_BATCH[arm].title.replace("`", "")

@@ -5,8 +5,9 @@ import contextlib
 from matplotlib.figure import Figure
 
 from benchmarks.harness import FIGURES
-from benchmarks.study import protocol, tables
+from benchmarks.study import protocol
 from benchmarks.study.records import MissingRunError
+from benchmarks.study.report import interval, values
 from benchmarks.study.study import Study
 
 _STYLES = {
@@ -22,12 +23,12 @@ _STYLES = {
 
 def draw(study: Study) -> None:
     points: dict[str, dict[str, tuple[float, float, float]]] = {}
-    for name, setting in study.settings.items():
+    for name, setting in protocol.SETTINGS.items():
         for arm in (arm for arm in _STYLES if arm in setting.arms and name != "large"):
             with contextlib.suppress(MissingRunError):
                 runs, base = study.report(name, arm), study.report(name, "adamw")
-                gap = tables.interval(tables.values(runs, "loss") - tables.values(base, "loss"))
-                width = (tables.values(runs, "diameter") / tables.values(base, "diameter")).mean()
+                gap = interval(values(runs, "loss") - values(base, "loss"))
+                width = (values(runs, "diameter") / values(base, "diameter")).mean()
                 points.setdefault(setting.title, {})[arm] = width, *gap
     rows = -(-len(points) // 4)
     fig = Figure(figsize=(11, 2.4 * rows + 1), layout="constrained")

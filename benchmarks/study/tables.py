@@ -2,49 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
 
-import numpy as np
 import scipy.stats
 
-from benchmarks.harness import table
 from benchmarks.study import protocol
-from benchmarks.study.records import MissingRunError, Record
+from benchmarks.study.report import paired, print_rows, values
 from benchmarks.study.study import Study
 
 _COLUMNS = ["Options", "Loss", "Against {}", "On rare tokens", "Widest step", "Largest Hilbert RMS"]
-Row = Callable[[], list[object]]
-
-
-def values(runs: list[Record], key: str) -> np.ndarray:
-    return np.array([run[key] for run in runs])
-
-
-def interval(gaps: np.ndarray) -> tuple[float, float]:
-    """The mean of the seeds' differences, and half the width of its 95% interval."""
-    return gaps.mean(), scipy.stats.t.ppf(0.975, len(gaps) - 1) * scipy.stats.sem(gaps)
-
-
-def paired(runs: list[Record], base: list[Record], key: str = "loss") -> str:
-    gaps = values(runs, key) - values(base, key)
-    if not np.isfinite(gaps).all():
-        return "diverged"
-    return "{:+.3f} ± {:.3f}".format(*interval(gaps)).replace("-", "−") if gaps.any() else ""
-
-
-def print_rows(header: list[str], rows: Iterable[tuple[str, Row]]) -> None:
-    missing = []
-
-    def found() -> Iterator[list[object]]:
-        for title, row in rows:
-            try:
-                yield [title, *row()]
-            except MissingRunError:
-                missing.append(title)
-
-    table(header, found())
-    if missing:
-        print(f"\nNot run: {'; '.join(missing)}.")
 
 
 def _arms(study: Study, name: str, arms: dict[str, protocol.Arm], base: str, title: str) -> None:
