@@ -124,15 +124,16 @@ _LARGE = {
     "body.learning_rate": 0.008, "embedding.learning_rate": 0.004,
 }  # fmt: skip
 _BATCH = {
-    "vocab_size": 8192, "steps": 300, "context": 64, "loss_tokens": 8192, "dtype": "bfloat16",
-    "model.layers": 2, "model.width": 128, "model.head_width": 64,
-    "body.learning_rate": 0.01, "embedding.learning_rate": 0.02,
+    "vocab_size": 2048, "steps": 200, "context": 32,
+    "model.layers": 1, "model.width": 32, "model.head_width": 16,
+    "body.learning_rate": 0.02, "embedding.learning_rate": 0.08,
 }  # fmt: skip
 _THREE = (11, 12, 13)
 
 
-def _by_batch(title: str, rate: float, **config: int) -> Setting:
-    return Setting(title, "kernel", _BATCH | config, rate, 5, _THREE, tuple(BY_BATCH), 2**18)
+def _by_batch(title: str, rate: float, tokens: int, **changes: int) -> Setting:
+    config = _BATCH | {"batch_size": tokens // 32, "accumulate": tokens // 512} | changes
+    return Setting(title, "kernel", config, rate, 5, _THREE, tuple(BY_BATCH), 2**18)
 
 
 SETTINGS = {
@@ -146,11 +147,11 @@ SETTINGS = {
     "large": Setting("Large", "shards", _LARGE, 0.004, 8, _THREE, eval_tokens=2**21),
 }
 BATCH_SIZES = {
-    f"batch-{size}k": _by_batch(f"{size}k", rate, batch_size=16 * size)
-    for size, rate in ((1, 0.01), (4, 0.014), (16, 0.02), (64, 0.028))
+    f"batch-{size}k": _by_batch(f"{size}k", rate, 1024 * size)
+    for size, rate in ((1, 0.04), (4, 0.056), (16, 0.08), (64, 0.08))
 }
 # Rows that are never used go on sinking, so they are also measured after a run ten times as long.
-LONG_RUN = {"batch-long": _by_batch("4k, 3,000 steps", 0.014, batch_size=64, steps=3000)}
+LONG_RUN = {"batch-long": _by_batch("4k, 2,000 steps", 0.056, 4096, steps=2000)}
 
 # What the bound is tried against, in the code setting, with global clipping and without.
 FAILURES = {
