@@ -8,24 +8,16 @@ from benchmarks.finetune import curves, protocol
 from benchmarks.finetune.protocol import REPORT_SEEDS, TUNING_SEED, Run
 from benchmarks.finetune.study import Study
 from benchmarks.study.records import MissingRunError
-from benchmarks.study.report import interval, print_rows, values
+from benchmarks.study.report import interval, print_rows, signed, values, with_interval
 
 
 def _label(run: Run) -> str:
     return ", ".join([*(f"{key} {x:g}" for key, x in run.options), f"× {run.factor:g}"])
 
 
-def _signed(text: str) -> str:
-    return text.replace("-", "−")
-
-
 def _leads(study: Study, name: str, run: Run, seeds: tuple[int, ...]) -> np.ndarray:
     pairs = ((study.points(name, [run], x)[0], study.curve(name, "tuned", x)) for x in seeds)
     return np.array([curves.lead(point, rivals) for point, rivals in pairs])
-
-
-def _with_interval(gaps: np.ndarray) -> str:
-    return _signed("{:+.3f} ± {:.3f}".format(*interval(gaps)))
 
 
 def setting(study: Study, name: str) -> None:
@@ -37,7 +29,7 @@ def setting(study: Study, name: str) -> None:
         return [
             _label(run),
             *(f"{values(found, key).mean():.3f}" for key in ("loss", "forgetting", "absent")),
-            "" if rival else _with_interval(_leads(study, name, run, REPORT_SEEDS)),
+            "" if rival else with_interval(_leads(study, name, run, REPORT_SEEDS)),
             *(values(found, key).mean() for key in ("diameter", "log_odds")),
             f"{found[0]['state']:.3f}",
         ]
@@ -74,9 +66,9 @@ def summary(study: Study) -> None:
         change, error = interval(ours / adamw - 1)
         return [
             *(f"{x.mean():.3f}" for x in (frozen, adamw, ours)),
-            _signed(f"{change:+.0%} ± {error:.0%}"),
+            signed(f"{change:+.0%} ± {error:.0%}"),
             int(beyond.sum()),
-            _with_interval(_leads(study, name, recipe, REPORT_SEEDS)),
+            with_interval(_leads(study, name, recipe, REPORT_SEEDS)),
         ]
 
     header = ["Forgetting", "Frozen head", "Default AdamW, at the recipe's loss", "The recipe"]
@@ -88,7 +80,7 @@ def _on_the_tuning_seed(study: Study, title: str, runs: dict[str, Run]) -> None:
     def cell(name: str, run: Run) -> str:
         loss, forgetting = study.points(name, [run], TUNING_SEED)[0]
         (lead,) = _leads(study, name, run, (TUNING_SEED,))
-        return _signed(f"{loss:.3f}, {forgetting:.3f}, {lead:+.3f}")
+        return signed(f"{loss:.3f}, {forgetting:.3f}, {lead:+.3f}")
 
     def row(run: Run) -> list[object]:
         return [cell(name, run) for name in protocol.CHOSEN_ON]

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from benchmarks.harness import FIGURES
 from benchmarks.study import protocol
 from benchmarks.study.records import MissingRunError
-from benchmarks.study.report import interval, paired, print_rows, values
+from benchmarks.study.report import interval, paired, print_rows, signed, values
 from benchmarks.study.study import Study
 
 _BASE = "retuned"
@@ -62,7 +62,7 @@ def unused_rows(study: Study) -> None:
         short = [values(study.report(name, arm), "unused").mean() for name in protocol.BATCH_SIZES]
         long = study.prolonged(arm)
         return [
-            *(f"{x:.1f}".replace("-", "−") for x in (*short, long["unused"])),
+            *(signed(f"{x:.1f}") for x in (*short, long["unused"])),
             f"{long['loss']:.3f}",
         ]
 

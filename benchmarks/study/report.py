@@ -20,11 +20,20 @@ def interval(gaps: np.ndarray) -> tuple[float, float]:
     return gaps.mean(), scipy.stats.t.ppf(0.975, len(gaps) - 1) * scipy.stats.sem(gaps)
 
 
+def signed(text: str) -> str:
+    """The text with true minus signs."""
+    return text.replace("-", "−")
+
+
+def with_interval(gaps: np.ndarray) -> str:
+    return signed("{:+.3f} ± {:.3f}".format(*interval(gaps)))
+
+
 def paired(runs: list[Record], base: list[Record], key: str = "loss") -> str:
     gaps = values(runs, key) - values(base, key)
     if not np.isfinite(gaps).all():
         return "diverged"
-    return "{:+.3f} ± {:.3f}".format(*interval(gaps)).replace("-", "−") if gaps.any() else ""
+    return with_interval(gaps) if gaps.any() else ""
 
 
 def print_rows(header: list[str], rows: Iterable[tuple[str, Row]]) -> None:
