@@ -1,5 +1,6 @@
 """Optax transformations that bound how far a language-model head's update moves any log-odds."""
 
+from hilbert_head._adapt import adapt_state
 from hilbert_head._geometry.pairs import Pair
 from hilbert_head._hilbert import hilbert, normalize_diameter, separate_rows
 from hilbert_head._limit import limit_diameter
@@ -8,6 +9,7 @@ from hilbert_head._measure import (
     diameter,
     diameter_bound,
     farthest_pair,
+    hidden_norm_bound,
     hilbert_distance,
     hilbert_rms,
     maximize_separation,
@@ -22,6 +24,7 @@ from hilbert_head._sinkhorn import sinkhorn
 from hilbert_head._state import (
     HilbertState,
     LimitDiameterState,
+    MonitoredPacedState,
     PacedState,
     RowNormState,
     RowRmsState,
@@ -37,6 +40,7 @@ __all__ = [
     "HilbertState",
     "LimitDiameterState",
     "MonitorState",
+    "MonitoredPacedState",
     "PacedState",
     "Pair",
     "RowNormState",
@@ -44,6 +48,7 @@ __all__ = [
     "RunningGramState",
     "SeparateRowsState",
     "SinkhornState",
+    "adapt_state",
     "center_rows",
     "closest_pair",
     "diameter",
@@ -51,6 +56,7 @@ __all__ = [
     "farthest_pair",
     "find_head",
     "head_labels",
+    "hidden_norm_bound",
     "hilbert",
     "hilbert_distance",
     "hilbert_rms",

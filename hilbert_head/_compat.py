@@ -28,6 +28,9 @@ def is_opaque_box(node: Any) -> bool:
     """A box that fails with a masked value inside: Haliax's, and NNX's before Flax 0.12."""
     if isinstance(node, getattr(sys.modules.get("haliax"), "NamedArray", ())):
         return True
-    nnx = sys.modules.get("flax.nnx")
-    old = nnx is not None and sys.modules["flax"].__version__.startswith(("0.10.", "0.11."))
-    return old and isinstance(node, sys.modules["flax.nnx"].Variable)
+    return is_variable(node) and sys.modules["flax"].__version__.startswith(("0.10.", "0.11."))
+
+
+def is_variable(node: Any) -> bool:
+    """Whether this is an `nnx.Variable`. It does not import Flax."""
+    return isinstance(node, getattr(sys.modules.get("flax.nnx"), "Variable", ()))

@@ -165,7 +165,8 @@ class Layout:
         if (len(leaf.shape) != 2 and not vector) or 0 in leaf.shape:
             raise ValueError(
                 f"A head is a non-empty matrix, but got {leaf}. Send only the head here, with "
-                "optax.partition and hilbert_head.head_labels; for stacked heads, use jax.vmap."
+                "optax.partition and hilbert_head.head_labels; a stack of heads needs jax.vmap, as "
+                "docs/recipes.md shows."
             )
         if not jnp.issubdtype(leaf.value.dtype, jnp.floating):
             raise TypeError(f"{leaf} is {leaf.value.dtype}. Cast it to a real floating-point type.")

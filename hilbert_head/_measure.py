@@ -1,5 +1,6 @@
 """Measurements of one matrix. All work under `jit` and `vmap`, on any sharding. None holds V²."""
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
@@ -116,6 +117,37 @@ def hilbert_distance(logits_a: ArrayLike, logits_b: ArrayLike) -> Array:
             "axis of both."
         )
     return hilbert.distance(a.astype(compute_dtype(a)), b.astype(compute_dtype(b)))
+
+
+def hidden_norm_bound(gain: ArrayLike, bias: ArrayLike | None = None) -> Array:
+    """A bound on the norm of any hidden state that the final RMSNorm or LayerNorm puts out.
+
+        H = √d · max |gain| + ‖bias‖
+
+    An update of the head with diameter D changes no log-odds by more than H · D nats. So a budget
+    in nats, divided by H, is a `max_diameter` for `limit_diameter`. If the model scales its logits,
+    multiply H by that factor.
+
+    Args:
+        gain: The d factors that the norm multiplies by. Gemma's are `1 + scale`.
+        bias: The d numbers that it then adds, if any.
+
+    >>> float(hh.hidden_norm_bound(jnp.array([1.0, 1.0, -3.0, 1.0])))
+    6.0
+    """
+    gain = jnp.asarray(gain)
+    bias = jnp.zeros_like(gain) if bias is None else jnp.asarray(bias)
+    if gain.ndim != 1 or gain.size == 0 or bias.shape != gain.shape:
+        raise ValueError(
+            f"gain and bias must each hold d numbers, but have shapes {gain.shape} and "
+            f"{bias.shape}. Pass those of the final norm, or jnp.ones(d) if it has no gain."
+        )
+    if not isinstance(gain, jax.core.Tracer) and not gain.any():
+        raise ValueError("gain is all zeros. If the norm multiplies by 1 + scale, pass 1 + scale.")
+    dtype = compute_dtype(gain, bias)
+    return len(gain) ** 0.5 * jnp.abs(gain.astype(dtype)).max() + jnp.linalg.norm(
+        bias.astype(dtype)
+    )
 
 
 def hilbert_rms(

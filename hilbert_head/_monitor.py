@@ -14,7 +14,7 @@ from hilbert_head._geometry import bound, pairs
 from hilbert_head._head import Head, Layout
 from hilbert_head._rows import Rows
 from hilbert_head._sharding import measure_by_token
-from hilbert_head._state import LimitDiameterState, PacedState
+from hilbert_head._state import LimitDiameterState, MonitoredPacedState, PacedState
 from hilbert_head._transform import Transformation, head_transform, zero_count, zero_figure
 
 
@@ -93,6 +93,10 @@ def _figure(state: Any, name: str, count: str) -> Array:
     return jnp.where(steps > 0, value, jnp.nan)
 
 
+def _worst(states: list[Any], name: str) -> Array:
+    return functools.reduce(jnp.fmax, (_figure(state, name, "count") for state in states))
+
+
 def read_geometry(state: optax.OptState) -> dict[str, Array]:
     """What a monitor last saw, and how hard a limit worked. A figure not yet measured is NaN.
 
@@ -105,19 +109,24 @@ def read_geometry(state: optax.OptState) -> dict[str, Array]:
         `exact_count`, the step of the last exact search (0 if there was none), and the `diameter`
         and `closest` that it found. From the limits, the largest `cut_share`, the share of rows
         that the last step clipped, and `largest_debt`, the largest norm of a row's error-feedback
-        residual, in clipped updates.
+        residual, in clipped updates. With `monitor=True`, `paced` also gives `count` and
+        `diameter_bound`.
     """
-    monitors, limits = _find(state, MonitorState), _find(state, PacedState, LimitDiameterState)
+    monitors = _find(state, MonitorState)
+    limits = _find(state, PacedState, MonitoredPacedState, LimitDiameterState)
     if len(monitors) > 1 or not monitors + limits:
         raise ValueError(
             f"The state holds {len(monitors)} monitors. Chain hilbert_head.monitor_geometry() "
             "after the head's optimizer, and pass a part of the state that holds just one."
         )
     seen: dict[str, Array] = {}
+    if monitored := _find(state, MonitoredPacedState):
+        (seen["count"],) = jax.tree.leaves(monitored[0].count)
+        seen["diameter_bound"] = _worst(monitored, "diameter_bound")
     for monitor in monitors:
         seen = dict(zip(MonitorState._fields, jax.tree.leaves(monitor), strict=True))
         seen["diameter_bound"] = _figure(monitor, "diameter_bound", "count")
         seen |= {name: _figure(monitor, name, "exact_count") for name in ("diameter", "closest")}
     for name in ("cut_share", "largest_debt") if limits else ():
-        seen[name] = functools.reduce(jnp.fmax, (_figure(x, name, "count") for x in limits))
+        seen[name] = _worst(limits, name)
     return seen

@@ -7,12 +7,13 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from hilbert_head import _margins, _options
+from hilbert_head._geometry.bound import two_largest
 from hilbert_head._head import Head, Layout
 from hilbert_head._limit import MAX_DEBT
 from hilbert_head._numerics import clip_factor, reciprocal
 from hilbert_head._row_rms import divide_by_row_rms
 from hilbert_head._rows import Rows
-from hilbert_head._state import PacedState
+from hilbert_head._state import AnyPacedState, MonitoredPacedState, PacedState
 from hilbert_head._transform import Transformation, head_transform, zero_count, zero_figure
 from hilbert_head._whitening import whiten
 
@@ -26,6 +27,7 @@ def paced(
     relative_eps: ArrayLike = _options.UNSTORED_ZERO,
     weight_decay: ArrayLike = 0.0,
     center: bool = True,
+    monitor: bool = False,
     mu_dtype: DTypeLike | None = None,
     vocab_axis: int | None = None,
     vocab_size: int | None = None,
@@ -57,6 +59,8 @@ def paced(
             is pushed down by full-sized updates, and a fine-tuned model forgets it.
         weight_decay: Decoupled decay, times the learning rate as in AdamW. The bound excludes it.
         center: False keeps the mean row, as a tied embedding needs.
+        monitor: Whether to record a bound on each update's diameter, before decay, for
+            `read_geometry`. It comes from row norms that are computed anyway.
         mu_dtype: The type of `debt`. By default the parameter's, or float32 for float16.
         vocab_axis: The axis that holds the tokens. By default the leaf's name gives it.
         vocab_size: Rows from here on are padding. They count in no statistic, and stay zero.
@@ -71,16 +75,17 @@ def paced(
     schedule = _options.schedule("learning_rate", learning_rate)
     _options.flag("carry", carry)
     _options.flag("center", center)
+    _options.flag("monitor", monitor)
     _options.number("beta", beta, below=1)
     _options.number("relative_eps", relative_eps)
     if not carry and not isinstance(beta, jax.core.Tracer) and beta != 0:
         raise ValueError("beta > 0 requires carry=True, because the momentum is kept in the debt.")
-    clip = (1.0 if carry else 8.0) if clip is None else clip
+    clip = clip_or_default(clip, carry)
     _options.positive("clip", clip)
     debt_dtype = _options.float_dtype("mu_dtype", mu_dtype)
 
-    def init(head: Head) -> PacedState:
-        return PacedState(
+    def init(head: Head) -> AnyPacedState:
+        state = PacedState(
             count=zero_count(),
             row_rms=head.zeros_per_row(),
             gram=head.zeros_square(),
@@ -89,6 +94,7 @@ def paced(
             cut_share=zero_figure(),
             largest_debt=zero_figure(),
         )
+        return MonitoredPacedState(*state, diameter_bound=zero_figure()) if monitor else state
 
     return head_transform(
         init,
@@ -103,9 +109,13 @@ def paced(
     )
 
 
+def clip_or_default(clip: ArrayLike | None, carry: bool) -> ArrayLike:
+    return (1.0 if carry else 8.0) if clip is None else clip
+
+
 def _paced_update(
     grad: Array,
-    state: PacedState,
+    state: AnyPacedState,
     rows: Rows,
     *,
     learning_rate: Array,
@@ -113,7 +123,7 @@ def _paced_update(
     beta: Array | float,
     relative_eps: Array | float,
     center: bool,
-) -> tuple[Array, PacedState]:
+) -> tuple[Array, AnyPacedState]:
     x, row_rms = divide_by_row_rms(
         grad, state.row_rms, state.count, rows, beta=0.999, relative_eps=relative_eps
     )
@@ -143,4 +153,10 @@ def _paced_update(
         update -= rows.mean(update)
     # AdamW's entries have size 1, so its rows have norm √d. That makes the learning rate AdamW's.
     scale = _margins.safe_scale(-learning_rate * rows.width**0.5, diameter, rows)
+    if isinstance(state, MonitoredPacedState):
+        # No two rows are further apart than the two longest were from the origin, before centring.
+        # As a share of the guarantee, this inherits the guarantee's room for rounding.
+        share = two_largest((applied * norms).ravel(), rows) * reciprocal(2 * radius)
+        guarantee = jnp.abs(learning_rate) * rows.width**0.5 * diameter
+        state = state._replace(diameter_bound=jnp.minimum(share, 1) * guarantee)
     return scale * update, state

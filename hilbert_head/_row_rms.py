@@ -85,7 +85,9 @@ def divide_by_row_rms(
     weight = jnp.minimum((1 - decay) / (1 - decay**count), 1)  # Of this step, in the average.
     scale, norms = rows.scaled_norms(rows.mask(x))
     newest = jnp.minimum(norms * reciprocal(scale), jnp.finfo(x.dtype).max / 2)
-    row_rms = hypot(safe_sqrt(1 - weight) * row_rms, safe_sqrt(weight) * newest)
+    average = hypot(safe_sqrt(1 - weight) * row_rms, safe_sqrt(weight) * newest)
+    # A token that `adapt_state` added has no history, and minus a typical RMS marks that.
+    row_rms = jnp.where(row_rms < 0, rows.mask(jnp.maximum(-row_rms, newest)), average)
     floored = _with_floor(row_rms, relative_eps, rows)
     if clip is None:  # The maximum only matters where the RMS has underflowed or saturated.
         divisor = jnp.maximum(floored * scale, safe_sqrt(weight) * norms)

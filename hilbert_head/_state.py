@@ -77,3 +77,19 @@ class PacedState(NamedTuple):
     debt: LikeParams
     cut_share: Array
     largest_debt: Array
+
+
+class MonitoredPacedState(NamedTuple):
+    """The state of `paced(monitor=True)`."""
+
+    count: Array  # type: ignore[assignment]
+    row_rms: PerHead
+    gram: PerHead
+    preconditioner: PerHead
+    debt: LikeParams
+    cut_share: Array
+    largest_debt: Array
+    diameter_bound: Array
+
+
+AnyPacedState: TypeAlias = PacedState | MonitoredPacedState

@@ -39,6 +39,12 @@ def _largest(values: Array, rows: Rows) -> tuple[Array, Array]:
     return top, rows.index == first
 
 
+def two_largest(radii: Array, rows: Rows) -> Array:
+    """The sum of the two largest of the (n,) `radii`, which are zero on padding."""
+    top, here = _largest(radii, rows)
+    return jnp.where(rows.count > 1, top + rows.devices.max(jnp.where(here, 0, radii).max()), 0)
+
+
 def distances(x: Array, centre: Array, rows: Rows) -> Array:
     return rows.mask(rows.norms(x - centre).ravel())
 
@@ -51,10 +57,7 @@ def outermost(x: Array, radii: Array, rows: Rows) -> Array:
 
 def ball_around(x: Array, centre: Array, rows: Rows) -> Ball:
     radii = distances(x, centre, rows)
-    top, here = _largest(radii, rows)
-    second = rows.devices.max(jnp.where(here, 0, radii).max())
-    bound = jnp.where(rows.count > 1, top + second, 0) * (1 + norm_error(rows.width, x.dtype))
-    return Ball(centre, radii, bound)
+    return Ball(centre, radii, two_largest(radii, rows) * (1 + norm_error(rows.width, x.dtype)))
 
 
 def choose(condition: Array, ball: Ball, otherwise: Ball) -> Ball:

@@ -1,0 +1,177 @@
+"""`adapt_state`, which carries a running job's state over to `paced`, or to a larger vocabulary.
+
+Arrays are matched by their paths, so that either state may have any framework's boxes.
+"""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+
+from hilbert_head import _options
+from hilbert_head._numerics import unit_scale
+from hilbert_head._tree.paths import named_leaves, with_leaves
+
+Arrays = dict[str, Any]  # By path.
+
+_BODY = re.compile(r"(?:^|(?<=/))inner_states/body/inner_state/")
+_ROW_RMS = re.compile(r"(.*/)?row_rms/\d+")
+_MOMENT = re.compile(r"(?P<state>(.*?/)??)(?P<name>mu|nu)(/.*)?")
+# These may be absent from either state: they follow `carry`, `monitor` and the optimizer's options.
+_OPTIONAL = re.compile(r"(.*/)?(debt|cut_share|largest_debt|diameter_bound|hyperparams)(/.*)?")
+
+
+def adapt_state(
+    old_state: optax.OptState, new_state: optax.OptState, *, b2: float | None = None
+) -> optax.OptState:
+    """`new_state`, filled in from that of a running job. Neither argument is changed.
+
+    **From AdamW.** The body keeps its moments. `paced` keeps the step count, and so its place in
+    the schedule, and takes each row's RMS from AdamW's second moment.
+
+    **To a grown vocabulary**, with the new tokens last. Old rows keep their state. The RMS of a new
+    row of the head starts at the RMS over all old rows, or at the norm of its first gradient if
+    that is larger. Adam's second moments, as of the input embedding, start at the old rows' mean.
+
+    One call can do both. It can also turn `carry` or `monitor` on or off.
+
+    Args:
+        old_state: The job's state, restored with the optimizer that wrote it.
+        new_state: What the new optimizer's `init` gives for the new parameters. The result has its
+            structure, types and sharding.
+        b2: The β2 of the old AdamW, which its state does not record. Only a switch needs it.
+
+    Raises:
+        ValueError: If the two states do not fit. The message has the path and both shapes.
+
+    >>> params = {"embed": {"embedding": jnp.eye(9, 4)}, "lm_head": {"kernel": jnp.eye(4, 9)}}
+    >>> adamw = optax.adamw(0.01)
+    >>> _, old_state = adamw.update(params, adamw.init(params), params)
+    >>> tx = hh.with_paced_head(adamw, 0.01)
+    >>> state = hh.adapt_state(old_state, tx.init(params), b2=0.999)
+    >>> int(state.inner_states["head"].inner_state.count)
+    1
+    """
+    new, old = ({x.path: x.value for x in named_leaves(state)} for state in (new_state, old_state))
+    # The body's state is where it was, or else it was the state of the whole model.
+    sources = {path: path if path in old else _BODY.sub("", path, count=1) for path in new}
+    found = {path: old[source] for path, source in sources.items() if source in old}
+    used = set(sources.values())
+    left = {path: value for path, value in old.items() if path not in used}
+    if fresh := [path for path in new if path not in found and _ROW_RMS.fullmatch(path)]:
+        converted, left = _from_adam(fresh, new, old, left, b2)
+        found |= converted
+    _check_fit(new, found, left)
+    return with_leaves(new_state, (_filled(path, found.get(path, x), x) for path, x in new.items()))
+
+
+def _fail(problem: str) -> NoReturn:
+    raise ValueError(
+        f"{problem} adapt_state needs the same model and the same optimizer for its body. Only the "
+        "head may have had AdamW, and only the vocabulary may have grown."
+    )
+
+
+def _from_adam(
+    paths: list[str], new: Arrays, old: Arrays, left: Arrays, b2: float | None
+) -> tuple[Arrays, Arrays]:
+    """`paced`'s state, whose row RMS are at `paths`, and what is still `left` of the old state.
+
+    The heads are the parameters whose moments the new state has no place for.
+    """
+    moments = [match for match in map(_MOMENT.fullmatch, left) if match]
+    seconds = [match for match in moments if match["name"] == "nu"]
+    if len(seconds) != len(paths):
+        names = [f"{match[0]} {np.shape(old[match[0]])}" for match in seconds[:6]]
+        _fail(
+            f"The new state has {len(paths)} heads, of row RMS {[new[x].shape for x in paths]}, "
+            f"but the old one has {len(seconds)} second moments of Adam to spare: {names}."
+        )
+    if b2 is None:
+        raise ValueError("Pass the old AdamW's b2, which is 0.999 unless you set it.")
+    _options.number("b2", b2, below=1)
+    found = {}
+    for path, second in zip(paths, seconds, strict=True):
+        prefix, _, index = path.rpartition("row_rms/")
+        nu, count = jnp.asarray(old[second[0]]), old[f"{second['state']}count"]
+        square = new.get(f"{prefix}preconditioner/{index}")
+        if square is None:
+            _fail(f"The new state has {path}, but is not paced's.")
+        hidden_axis = 1 if new[path].shape[1] == 1 else 0
+        shape = tuple(len(square) if i == hidden_axis else n for i, n in enumerate(new[path].shape))
+        if nu.ndim != 2 or nu.shape[hidden_axis] != len(square) or nu.size > math.prod(shape):
+            _fail(f"The old {second[0]} has shape {nu.shape}, but the new head has {shape}.")
+        correction = 1 - b2 ** max(int(count), 1)
+        mean_square = nu.astype(new[path].dtype).sum(hidden_axis, keepdims=True) / correction
+        found |= {
+            path: jnp.sqrt(mean_square),
+            f"{prefix}count": count,
+            f"{prefix}gram/{index}": new[f"{prefix}gram/{index}"],
+            # It serves until the next refresh, which is at most eight steps away.
+            f"{prefix}preconditioner/{index}": np.eye(len(square), dtype=np.float32),
+        }
+    spent = {match[0] for match in moments}
+    return found, {path: value for path, value in left.items() if path not in spent}
+
+
+def _check_fit(new: Arrays, found: Arrays, left: Arrays) -> None:
+    for path, value in left.items():
+        if np.ndim(value) and not _OPTIONAL.fullmatch(path):
+            _fail(f"The old state has {path} {np.shape(value)}, but the new one has no such array.")
+    for path in (x for x in new if x not in found and not _OPTIONAL.fullmatch(x)):
+        _fail(f"The new state has {path} {np.shape(new[path])}, but the old one has no such array.")
+    shapes = {path: (np.shape(value), np.shape(new[path])) for path, value in found.items()}
+    # The row RMS show how many tokens were added. Without one, any single axis may have grown.
+    added = {math.prod(b) - math.prod(a) for x, (a, b) in shapes.items() if _ROW_RMS.fullmatch(x)}
+    for path, (before, after) in shapes.items():
+        changes = [b - a for a, b in zip(before, after, strict=False) if a != b]
+        grew = len(changes) == 1 and changes[0] > 0 and (not added or changes[0] in added)
+        if len(before) != len(after) or (changes and not grew):
+            _fail(f"{path} has shape {before} in the old state, but {after} in the new one.")
+
+
+def _filled(path: str, old: Any, new: Array) -> Array:
+    """A copy of `old`, with the shape, type and sharding of `new`."""
+    old, new = jnp.array(old, dtype=jnp.result_type(new)), jnp.asarray(new)
+    moment = _MOMENT.fullmatch(path)
+    if _ROW_RMS.fullmatch(path):
+        old = _on_any_mesh(_grown_rms, old, new)
+    elif old.shape != new.shape:
+        old = _on_any_mesh(_grown_mean if moment and moment["name"] == "nu" else _grown, old, new)
+    # An array that `init` left on the default device must stay free to move to the parameters'.
+    return jax.device_put(old, new.sharding) if new.committed else old
+
+
+def _on_any_mesh(grow: Callable[[Array, Array], Array], old: Array, new: Array) -> Array:
+    """The old and new sizes split differently, which on Explicit axes only the compiler can do."""
+    mesh = jax.typeof(new).sharding.mesh
+    if not mesh.explicit_axes:
+        return jax.jit(grow)(old, new)
+    with jax.set_mesh(new.sharding.mesh):  # type: ignore[attr-defined]
+        return jax.jit(jax.sharding.auto_axes(grow, out_sharding=new.sharding))(old, new)
+
+
+def _grown(old: Array, new: Array) -> Array:
+    return lax.dynamic_update_slice(new, old, (0,) * new.ndim)
+
+
+def _grown_mean(old: Array, new: Array) -> Array:
+    axis = next(i for i in range(new.ndim) if old.shape[i] != new.shape[i])
+    return _grown(old, jnp.broadcast_to(old.mean(axis, keepdims=True), new.shape))
+
+
+def _grown_rms(old: Array, new: Array) -> Array:
+    """A row of zero is new too: it was padding. The minus sign tells the rule that a row is new.
+
+    Starting at the RMS over all rows leaves the floor of `relative_eps` where it was.
+    """
+    rms, scale = _grown(old, jnp.zeros_like(new)), unit_scale(old.max())
+    squares = (jnp.maximum(rms, 0) * scale) ** 2
+    typical = jnp.sqrt(squares.sum() / jnp.maximum((rms > 0).sum(), 1)) / scale
+    return jnp.where(rms == 0, -typical, rms)
