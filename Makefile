@@ -16,7 +16,7 @@ lint: $(VENVS)/test/ready
 	$(VENVS)/test/bin/mypy
 
 $(VENVS)/demo/ready: EXTRAS = cli
-$(VENVS)/test/ready: EXTRAS = cli,test,lint
+$(VENVS)/test/ready: EXTRAS = cli,keras,test,lint
 $(VENVS)/%/ready: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --constraint $(CONSTRAINTS) --editable '.[$(EXTRAS)]'

@@ -1,5 +1,8 @@
 """Optax transformations that bound how far a language-model head's update moves any log-odds."""
 
+import importlib
+from types import ModuleType
+
 from hilbert_head._adapt import adapt_state
 from hilbert_head._geometry.pairs import Pair
 from hilbert_head._hilbert import hilbert, normalize_diameter, separate_rows
@@ -76,3 +79,10 @@ __all__ = [
     "sinkhorn",
     "with_paced_head",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`hilbert_head.keras` is imported on first use, because it imports Keras."""
+    if name != "keras":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.keras")

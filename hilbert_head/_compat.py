@@ -1,6 +1,7 @@
-"""Every difference between the versions of JAX and Flax that the library supports."""
+"""Every difference between the versions of JAX and the frameworks that the library supports."""
 
 import sys
+import traceback
 from typing import Any
 
 import jax
@@ -34,3 +35,15 @@ def is_opaque_box(node: Any) -> bool:
 def is_variable(node: Any) -> bool:
     """Whether this is an `nnx.Variable`. It does not import Flax."""
     return isinstance(node, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
+
+
+def called_by_tunix() -> bool:
+    """Whether one of Tunix's trainers is building or running the optimizer.
+
+    Tunix reads the dtype and the sharding of every Variable in the state, so it fails on one that
+    holds a `MaskedNode`. Elsewhere such Variables must stay, since checkpoints have a key for each.
+    Nothing in the parameters tells the two apart, and other programs import Tunix without training
+    with it, so this looks at the callers.
+    """
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return any(str(name).startswith("tunix.") for name in modules)

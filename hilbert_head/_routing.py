@@ -23,7 +23,10 @@ class FoundHead(NamedTuple):
     vocab_axis: int | None
 
 
-def label_tree(params: optax.Params, labels: list[str], *, by_variable: bool = False) -> Any:
+def label_tree(params: optax.Params, labels: list[str], by_variable: bool | None) -> Any:
+    if by_variable is None:
+        by_variable = _compat.called_by_tunix()
+
     def is_whole(node: Any) -> bool:
         return _compat.is_opaque_box(node) or (by_variable and _compat.is_variable(node))
 
@@ -34,7 +37,10 @@ def label_tree(params: optax.Params, labels: list[str], *, by_variable: bool = F
 
 
 def head_labels(
-    params: optax.Params, *, head: str | Sequence[str] | None = None, by_variable: bool = False
+    params: optax.Params,
+    *,
+    head: str | Sequence[str] | None = None,
+    by_variable: bool | None = None,
 ) -> Any:
     """Labels for `optax.partition`: "head" on the unembedding matrix alone, "body" on all else.
 
@@ -42,7 +48,8 @@ def head_labels(
         params: The parameter tree, with or without its framework's boxes.
         head: The head's path, with "/" between levels, or several. By default it is searched for.
         by_variable: Whether to label each `nnx.Variable` whole, and not the array inside it. Tunix
-            needs this. It changes the layout of checkpoints, so keep it fixed within a run.
+            needs that, so by default it is done when Tunix calls. It changes the layout of the
+            state: pass True to restore a Tunix checkpoint elsewhere.
 
     Raises:
         ValueError: If the head is missing, tied or in doubt. The message lists the candidates.
@@ -57,14 +64,14 @@ def head_labels(
     for leaf in heads:
         disputes.note(leaf, tree.facts(leaf).vocab_axis)
     labels = ["head" if leaf in heads else "body" for leaf in tree.leaves]
-    return label_tree(params, labels, by_variable=by_variable)
+    return label_tree(params, labels, by_variable)
 
 
 def model_labels(
     params: optax.Params,
     *,
     head: str | Sequence[str] | None = None,
-    by_variable: bool = False,
+    by_variable: bool | None = None,
     by_shape: bool | None = None,
 ) -> Any:
     """Labels for `optax.partition`, for a model with Muon on its matrices.
@@ -96,7 +103,7 @@ def model_labels(
                 "To resume a run whose labels went by names alone, pass by_shape=False.",
                 stacklevel=2,
             )
-    return label_tree(params, labels, by_variable=by_variable)
+    return label_tree(params, labels, by_variable)
 
 
 def _model_labels(

@@ -113,8 +113,8 @@ def _unpacked(state: Any, shapes: list[Any]) -> list[Any]:
     def fail(problem: str) -> NoReturn:
         raise ValueError(
             f"{problem} The state seems to come from another optimizer, vocab_axis or model. "
-            "Restore the checkpoint with the optimizer that wrote it. hilbert_head.adapt_state then "
-            "converts an AdamW's state, or one from a smaller vocabulary."
+            "Restore the checkpoint with the optimizer that wrote it. hilbert_head.adapt_state "
+            "then converts an AdamW's state, or one from a smaller vocabulary."
         )
 
     def field(name: str, stored: Any, expected: tuple[Any, ...]) -> list[Any]:

@@ -11,7 +11,6 @@ from jax.typing import ArrayLike, DTypeLike
 
 from hilbert_head import _options
 from hilbert_head._head import Layout
-from hilbert_head._masking import with_typed_masks
 from hilbert_head._paced import clip_or_default, paced
 from hilbert_head._routing import label_tree
 from hilbert_head._transform import Transformation
@@ -78,6 +77,7 @@ def with_paced_head(
     learning_rate: optax.ScalarOrSchedule,
     *,
     head: str | Sequence[str] | None = None,
+    by_variable: bool | None = None,
     clip: ArrayLike | None = None,
     carry: bool = True,
     beta: ArrayLike = 0.0,
@@ -102,6 +102,7 @@ def with_paced_head(
         body: The optimizer that the model had.
         learning_rate: The head's learning rate or schedule.
         head: The head's path, or several. By default it is searched for.
+        by_variable: Whether the groups mask whole `nnx.Variable`s. By default, only under Tunix.
         clip: The largest norm of a row, in units of √d · `learning_rate`. By default 1, or 8
             without `carry`. An update's diameter is at most twice that.
         carry: Whether what is clipped is added to later updates. False keeps no V × d state.
@@ -140,9 +141,10 @@ def with_paced_head(
         options = options_for(heads, tree, given)
         if at_init and tree.leaves:
             log_once(describe(heads, tree, learning_rate, options))
-        labels = label_tree(params, ["head" if x in heads else "body" for x in tree.leaves])
+        names = ["head" if leaf in heads else "body" for leaf in tree.leaves]
+        labels = label_tree(params, names, by_variable)
         groups = {"head": paced(learning_rate, **options), "body": body}
-        return with_typed_masks(optax.partition(groups, lambda _: labels))
+        return optax.partition(groups, lambda _: labels)
 
     def update(
         updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra: Any

@@ -13,6 +13,7 @@ from benchmarks import emulation
 # XLA_FLAGS, even to nothing, to test fully optimised code, as .ci/run also does.
 _OLD_EMITTER = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _OLD_EMITTER)
+os.environ["KERAS_BACKEND"] = "jax"
 if not hasattr(jax, "enable_x64"):
     jax.enable_x64 = jax.experimental.enable_x64
 # With JAX_PLATFORMS=cuda,cpu the tests run on a GPU, but for those that need a mesh.

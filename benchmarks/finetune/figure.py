@@ -21,9 +21,8 @@ _STYLES = {
 
 
 def draw(study: Study) -> None:
-    names = [name for name in protocol.SETTINGS if name not in protocol.TUNED_ON]
-    figure, handles = Figure(figsize=(9, 7), layout="constrained"), {}
-    for axes, name in zip(figure.subplots(2, 2).ravel(), names, strict=True):
+    figure, handles = Figure(figsize=(11, 4.4), layout="constrained"), {}
+    for axes, name in zip(figure.subplots(1, 3), protocol.CHOSEN_ON, strict=True):
         for key, (color, line) in _STYLES.items():
             with contextlib.suppress(MissingRunError):
                 arm = protocol.ARMS[key]

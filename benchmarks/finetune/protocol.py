@@ -46,7 +46,8 @@ CANDIDATES = (
     *_sweep("stateless", 3, 10, relative_eps=10.0),
     *_sweep("stateless", 10, relative_eps=30.0),
 )
-_FLOOR, _FACTOR, _FACTORS = 3.0, 3, (1, 3, 10)  # The recipe is one of the candidates.
+# The recipe is one of the candidates. It was fixed before any report seed ran.
+_FLOOR, _FACTOR, _FACTORS = 3.0, 3, (1, 3, 10)
 ARMS = {
     "frozen": Arm("Frozen", _sweep("frozen", 0), 0),
     "adamw": Arm("AdamW, defaults", _ADAMW, 1, tuned=True),
@@ -86,5 +87,12 @@ SETTINGS = {
     "pythia-near": _PYTHIA._replace(text="speeches"),
     "pythia-long": _PYTHIA._replace(steps=750),
 }
-CHOSEN_ON = ("gpt2-far", "pythia-far", "pythia-near")  # The other settings test the choice.
-TUNED_ON = {"pythia-long": "pythia-far"}  # It is too long to have a sweep of its own.
+CHOSEN_ON = ("gpt2-far", "pythia-far", "pythia-near")
+# The other two settings test that choice, so nothing is tuned on them. AdamW takes its tuning from
+# a setting with the same text, and only the main arms run.
+TUNED_ON = {"gpt2-near": "pythia-near", "pythia-long": "pythia-far"}
+_MAIN = ("frozen", "adamw", "tuned", "released", "recipe")
+
+
+def arms_of(name: str) -> tuple[str, ...]:
+    return _MAIN if name in TUNED_ON else tuple(ARMS)

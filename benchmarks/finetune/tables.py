@@ -35,7 +35,7 @@ def setting(study: Study, name: str) -> None:
         ]
 
     try:
-        chosen = [(arm, run) for arm in protocol.ARMS for run in study.chosen(name, arm)]
+        chosen = [(arm, run) for arm in protocol.arms_of(name) for run in study.chosen(name, arm)]
     except MissingRunError:
         print(f"\nNot run: the tuning of {name}.")
         return

@@ -1,0 +1,230 @@
+"""`hilbert_head.keras`, against a stock optimizer for the body and Optax's `paced` for the head."""
+
+import logging
+import subprocess
+import sys
+
+import jax
+import keras
+import numpy as np
+import optax
+import pytest
+import reference as ref
+
+import hilbert_head as hh
+
+V, D, LR = 96, 16, 0.01
+TOKENS = np.random.default_rng(0).integers(V, size=(32, 8))
+TARGETS = TOKENS * 7 % V
+AdamW = keras.optimizers.AdamW
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+@keras.saving.register_keras_serializable("tests")
+class Reversible(keras.layers.Layer):
+    """The variables of KerasHub's `ReversibleEmbedding`."""
+
+    def __init__(self, tied, **options):
+        super().__init__(**options)
+        self.tied, normal = tied, keras.initializers.RandomNormal(stddev=0.3, seed=1)
+        with keras.name_scope(self.name, caller=self):
+            self.embeddings = self.add_weight((V, D), normal, name="embeddings")
+            if not tied:
+                self.reverse = self.add_weight((D, V), normal, name="reverse_embeddings")
+        self.built = True
+
+    def call(self, x, reverse=False):
+        if not reverse:
+            return keras.ops.take(self.embeddings, keras.ops.cast(x, "int32"), axis=0)
+        return x @ (keras.ops.transpose(self.embeddings) if self.tied else self.reverse.value)
+
+    def get_config(self):
+        return super().get_config() | {"tied": self.tied}
+
+
+def new_model(tied=False):
+    tokens, table = keras.Input((8,), dtype="int32"), Reversible(tied, name="token_embedding")
+    glorot = keras.initializers.GlorotUniform(seed=2)
+    x = keras.layers.Dense(D, "tanh", kernel_initializer=glorot, name="mlp")(table(tokens))
+    return keras.Model(tokens, table(x, reverse=True))
+
+
+def compiled(optimizer, tied=False, **options):
+    model = new_model(tied)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(hh.keras.with_paced_head(optimizer, model, **options), loss)
+    return model
+
+
+def fit(model, epochs=1, **options):
+    history = model.fit(TOKENS, TARGETS, 8, epochs, verbose=0, shuffle=False, **options).history
+    return history["loss"]
+
+
+class Ramp(keras.optimizers.schedules.LearningRateSchedule):
+    """Like many users' schedules, it has no `get_config`."""
+
+    def __call__(self, step):
+        return LR * (1 + step) / 4
+
+
+def without_decay_of(name):
+    optimizer = AdamW(LR, weight_decay=0.5)
+    optimizer.exclude_from_weight_decay(var_names=[name])
+    return optimizer
+
+
+# Each has an optimizer, and the Optax rule that its head must follow.
+CASES = {
+    "plain": (lambda: AdamW(LR, weight_decay=0.5), hh.paced(LR, weight_decay=0.5, vocab_axis=1)),
+    "excluded head": (lambda: without_decay_of("reverse"), hh.paced(LR, vocab_axis=1)),
+    "excluded bias": (
+        lambda: without_decay_of("bias"),
+        hh.paced(LR, weight_decay=0.5, vocab_axis=1),
+    ),
+    "schedule": (lambda: keras.optimizers.Adam(Ramp()), hh.paced(Ramp(), vocab_axis=1)),
+    "accumulation": (
+        lambda: keras.optimizers.Nadam(Ramp(), gradient_accumulation_steps=2),
+        # Keras's schedules count micro-batches.
+        optax.MultiSteps(hh.paced(lambda step: Ramp()(2 * step + 1), vocab_axis=1), 2),
+    ),
+    "loss scale": (
+        lambda: keras.optimizers.SGD(LR, 0.9, loss_scale_factor=8.0),
+        hh.paced(LR, vocab_axis=1),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_body_is_the_stock_optimizers_and_the_head_is_paceds(case):
+    (make, tx), ours, stock = CASES[case], new_model(), new_model()
+    optimizer, plain = hh.keras.with_paced_head(make(), ours), make()
+    head = start = ours.weights[1].value
+    state = tx.init(head)
+    for step in range(4):
+        grads = [ref.gaussian(*x.shape, seed=step) for x in ours.weights]
+        optimizer.apply(grads, ours.weights)
+        plain.apply(grads, stock.weights)
+        update, state = tx.update(grads[1], state, head)
+        head += update
+    assert ref.error(ours.weights[1].value - start, head - start) < 1e-4
+    for i in (0, 2, 3):
+        np.testing.assert_allclose(ours.weights[i], stock.weights[i], atol=1e-6)
+    assert int(optimizer.iterations) == int(plain.iterations)
+
+
+def test_ema_averages_the_head_too():
+    model, seen = new_model(), []
+    optimizer = hh.keras.with_paced_head(AdamW(LR, use_ema=True, ema_momentum=0.5), model)
+    for step in range(2):
+        optimizer.apply([ref.gaussian(*x.shape, seed=step) for x in model.weights], model.weights)
+        seen.append(model.get_weights())
+    optimizer.finalize_variable_values(model.weights)
+    for found, first, second in zip(model.get_weights(), *seen, strict=True):
+        np.testing.assert_allclose(found, (first + second) / 2, atol=1e-6)
+
+
+def test_global_clipping_counts_the_heads_gradient():
+    model = new_model()
+    optimizer = hh.keras.with_paced_head(keras.optimizers.SGD(1.0, global_clipnorm=1.0), model)
+    grads = [np.ones(x.shape, "float32") for x in model.weights]
+    optimizer.apply(grads, model.weights)
+    np.testing.assert_allclose(model.weights[3], -(model.count_params() ** -0.5), rtol=1e-5)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_fit_learns_and_only_an_untied_head_is_centred(tied, caplog):
+    with caplog.at_level(logging.INFO, "hilbert_head"):
+        model = compiled(keras.optimizers.Adam(LR), tied, monitor=True, learning_rate_factor=3)
+    assert f"embeddings' {(V, D) if tied else (D, V)}" in caplog.text
+    assert "= 0.24." in caplog.text
+    head = model.weights[0 if tied else 1]
+    before, losses = head.numpy(), fit(model, 8)
+    assert losses[-1] < losses[0] / 2
+    assert (np.abs((head.numpy() - before).mean(0 if tied else 1)).max() > 1e-3) == tied
+    assert 0.2 < hh.read_geometry(model.optimizer.head_state)["diameter_bound"] <= 0.2401
+
+
+def test_a_callback_sets_the_learning_rate_of_both():
+    model = compiled(AdamW(LR))
+    fit(model)
+    before = model.get_weights()
+    fit(model, callbacks=[keras.callbacks.LearningRateScheduler(lambda _: 0.0)])
+    assert all(map(np.array_equal, before, model.get_weights()))
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+def test_mixed_precision(policy):
+    keras.config.set_dtype_policy(policy)
+    try:
+        model = compiled(AdamW(3 * LR))
+    finally:
+        keras.config.set_dtype_policy("float32")
+    scaled = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
+    assert scaled == (policy == "mixed_float16")
+    losses = fit(model, 8)
+    assert losses[-1] < losses[0] / 2
+
+
+@pytest.mark.parametrize("file", ["a.weights.h5", "a.keras"])
+def test_a_saved_run_resumes_exactly(file, tmp_path):
+    def job():
+        return compiled(AdamW(LR, gradient_accumulation_steps=3), relative_eps=1.0)
+
+    model, path = job(), tmp_path / file
+    fit(model)
+    if path.suffix == ".keras":
+        model.save(path)
+        resumed = keras.saving.load_model(path)
+    else:
+        model.save_weights(path)
+        resumed = job()
+        resumed.optimizer.build(resumed.trainable_weights)
+        resumed.load_weights(path)
+    assert fit(model, 2) == fit(resumed, 2)
+    assert all(map(np.array_equal, model.get_weights(), resumed.get_weights()))
+
+
+def test_the_head_has_no_moments():
+    model = compiled(AdamW(LR), carry=False)
+    model.optimizer.build(model.trainable_weights)
+    assert (D, V) not in [x.shape for x in model.optimizer.variables]
+
+
+@pytest.mark.mesh
+def test_on_a_mesh_the_state_is_sharded_like_the_head():
+    mesh = keras.distribution.DeviceMesh((2, 4), ("batch", "model"), jax.devices())
+    layouts = keras.distribution.LayoutMap(mesh)
+    layouts["token_embedding/reverse_embeddings"] = ("batch", "model")
+    distribution = keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch")
+    with distribution.scope():
+        model = compiled(AdamW(LR))
+        losses = fit(model, 2)
+    (debt,) = model.optimizer.head_state.debt.values()
+    assert debt.addressable_shards[0].data.shape == (D // 2, V // 4)
+    np.testing.assert_allclose(losses, fit(compiled(AdamW(LR)), 2), rtol=1e-4)
+
+
+def test_bad_input_names_the_remedy(monkeypatch):
+    model, built, frozen = new_model(), AdamW(), new_model()
+    built.build(model.weights)
+    frozen.weights[1].trainable = False
+    for arguments, message in [
+        (("adamw", model), "Keras optimizer"),
+        ((keras.optimizers.LossScaleOptimizer(AdamW()), model), "around the result"),
+        ((built, model), "new one"),
+        ((AdamW(), keras.Sequential([keras.layers.Dense(3)])), "Build it"),
+        ((AdamW(), frozen), "reverse_embeddings.*keep your plain optimizer"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            hh.keras.with_paced_head(*arguments)
+    with pytest.raises(ValueError, match="clip"):
+        hh.keras.with_paced_head(AdamW(), model, clip=0)
+    monkeypatch.setattr(keras.backend, "backend", lambda: "torch")
+    with pytest.raises(RuntimeError, match="KERAS_BACKEND=jax"):
+        hh.keras.with_paced_head(AdamW(), model)
+
+
+def test_importing_the_library_imports_no_keras():
+    program = "import sys, hilbert_head; assert 'keras' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
