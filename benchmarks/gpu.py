@@ -38,6 +38,7 @@ OPTIMIZERS = {
     "paced(carry=False)": hh.paced(0.01, carry=False),
     "AdamW + limit_diameter": optax.chain(optax.adamw(0.01), hh.limit_diameter(0.1)),
     "paced(relative_eps=1)": hh.paced(0.01, relative_eps=1),
+    "paced(monitor=True)": hh.paced(0.01, monitor=True),
     "sinkhorn": hh.sinkhorn(0.01),
     "rownorm": hh.rownorm(0.01),
     "hilbert": hh.hilbert(0.01),

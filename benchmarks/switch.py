@@ -1,4 +1,4 @@
-"""Switches a run from AdamW to `paced` half way, by the recipe in docs/state.md.
+"""Switches a run from AdamW to `paced` half way, with `adapt_state`.
 
 The demo's model has AdamW on everything. Each figure is a mean over three seeds, against the same
 run without the switch: the most that the held-out loss is higher in the next 40 steps, and the
@@ -6,9 +6,7 @@ difference at the end.
 """
 
 import functools
-import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -21,12 +19,6 @@ from hilbert_head.cli.train import config, data, loop, mesh, optimizer, step
 
 SETTINGS, HALF, WATCHED = config.Config(accumulate=8), 200, 40
 SCHEDULE = optimizer.schedule(0.01, SETTINGS)
-
-
-def _recipe() -> Any:
-    page, names = (Path(__file__).parents[1] / "docs/state.md").read_text(), {}
-    exec(re.findall(r"```python\n(.*?)```", page, re.S)[0], names)
-    return names["switch"]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -59,7 +51,7 @@ def _rows() -> Iterator[list[object]]:
             params, old, _ = train(body, params, body.init(params), range(HALF), seed)
             rest = functools.partial(train, params=params, steps=range(HALF, 2 * HALF), seed=seed)
             unswitched = rest(body, state=old)[2]
-            moved = _recipe()(warm, old, params, b2)
+            moved = hh.adapt_state(old, warm.init(params), b2=b2)
             fresh = moved.inner_states | {"head": cold.init(params).inner_states["head"]}
             starts = {"cold": (cold, moved._replace(inner_states=fresh)), "warm": (warm, moved)}
             for name, (tx, state) in starts.items():

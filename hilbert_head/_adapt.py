@@ -144,8 +144,10 @@ def _filled(path: str, old: Any, new: Array) -> Array:
         old = _on_any_mesh(_grown_rms, old, new)
     elif old.shape != new.shape:
         old = _on_any_mesh(_grown_mean if moment and moment["name"] == "nu" else _grown, old, new)
+    if new.committed:
+        return jax.device_put(old, new.sharding)
     # An array that `init` left on the default device must stay free to move to the parameters'.
-    return jax.device_put(old, new.sharding) if new.committed else old
+    return jnp.asarray(jax.device_get(old)) if old.committed else old
 
 
 def _on_any_mesh(grow: Callable[[Array, Array], Array], old: Array, new: Array) -> Array:

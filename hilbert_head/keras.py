@@ -120,7 +120,8 @@ def _decays(optimizer: keras.optimizers.Optimizer, variable: keras.Variable) -> 
 
 
 def _copy_for_the_body(optimizer: keras.optimizers.Optimizer) -> keras.optimizers.Optimizer:
-    # `get_config` would raise on a schedule that has no config of its own, so ask a view without it.
+    # `get_config` would raise on a schedule that has no config of its own, so ask a view
+    # of the optimizer that lacks the schedule.
     view = object.__new__(type(optimizer))
     vars(view).update(vars(optimizer), _learning_rate=None)
     body = type(optimizer).from_config(view.get_config() | _SHARED | {"learning_rate": 0.0})

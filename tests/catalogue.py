@@ -20,6 +20,7 @@ FACTORIES = {
     "paced": (hh.paced, {"learning_rate": 0.1}),
     "paced_no_carry": (hh.paced, {"learning_rate": 0.1, "carry": False}),
     "paced_floored": (hh.paced, {"learning_rate": 0.1, "relative_eps": 1.0}),
+    "paced_monitored": (hh.paced, {"learning_rate": 0.1, "monitor": True}),
     "hilbert": (hh.hilbert, {"learning_rate": 0.1}),
     "rownorm": (hh.rownorm, {"learning_rate": 0.1}),
     "sinkhorn": (hh.sinkhorn, {"learning_rate": 0.1}),

@@ -5,6 +5,7 @@ set the variables that benchmarks/tpu.py names.
 """
 
 import json
+import re
 import sys
 import tempfile
 from importlib.metadata import version
@@ -30,7 +31,9 @@ def paced_head(
 ) -> optax.GradientTransformation:
     tied = config.logits_via_embedding
     head = "token_embedder/embedding" if tied else "decoder/logits_dense/kernel"
-    return hh.with_paced_head(base_opt, schedule, head=head)
+    exempt = config.opt_type == "sgd" or any(re.search(x, head) for x in config.adamw_mask)
+    weight_decay = 0.0 if exempt else config.adam_weight_decay
+    return hh.with_paced_head(base_opt, schedule, head=head, weight_decay=weight_decay)
 
 
 CASES = {
@@ -43,7 +46,8 @@ CASES = {
 
 
 def main(case: str) -> None:
-    watch = Watch("token_embedder", 0) if case == "tied" else Watch("logits_dense", 1)
+    name, axis = ("token_embedder", 0) if case == "tied" else ("logits_dense", 1)
+    watch = Watch(name, axis, decay=0.1 * RATE)
     build, freeze = optimizers.get_optimizer, optimizers.apply_trainable_parameters_mask
 
     def edited(config: Any, schedule: Any, *args: Any, **options: Any) -> Any:

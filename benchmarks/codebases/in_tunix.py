@@ -75,7 +75,7 @@ def _with_positions(batch: dict[str, Any]) -> dict[str, Any]:
     return batch | {"positions": positions, "attention_mask": attention}
 
 
-def _train(name: str, task: str, tx: Any, steps: int, folder: str | None = None) -> Any:
+def _trainer(name: str, task: str, tx: Any, steps: int, folder: str | None = None) -> Any:
     options = {"eval_every_n_steps": 1000, "gradient_accumulation_steps": MICRO_BATCHES}
     options |= {"max_steps": steps, "checkpoint_root_directory": folder}
     if task == "sft":
@@ -84,8 +84,11 @@ def _train(name: str, task: str, tx: Any, steps: int, folder: str | None = None)
     else:
         config = dpo_trainer.DPOTrainingConfig(**options)
         trainer = dpo_trainer.DPOTrainer(_model(name), _model(name), tx, config)
-    trainer.train(_batches(task))
     return trainer
+
+
+def _arrays(*nodes: Any) -> list[np.ndarray]:
+    return [np.array(x) for x in jax.tree.leaves(nnx.state(nodes))]
 
 
 def main(name: str, task: str, form: str) -> None:
@@ -93,20 +96,26 @@ def main(name: str, task: str, form: str) -> None:
     watch = Watch("input_embedding", 0) if name == "gemma" else Watch("lm_head", 1)
     mesh = jax.make_mesh((2, 2), ("fsdp", "tp"), (jax.sharding.AxisType.Auto,) * 2)
     with mesh, jax.set_mesh(mesh), tempfile.TemporaryDirectory() as folder:
-        whole = _train(name, task, watch.around(tx), STEPS)
-        _train(name, task, watch.around(tx), STEPS // 2, folder)
-        resumed = _train(name, task, watch.around(tx), STEPS, folder)
+        trainer = functools.partial(_trainer, name, task, watch.around(tx))
+        (whole := trainer(STEPS)).train(_batches(task))
+        (half := trainer(STEPS // 2, folder)).train(_batches(task))
+        resumed = trainer(STEPS, folder)
+        np.testing.assert_equal(*(_arrays(x.model, x.optimizer) for x in (half, resumed)))
+        resumed.train(_batches(task))
 
     history = functools.partial(whole.metrics_logger.get_metric_history, "", mode="train")
     title = f"Tunix {version('google-tunix')}, {name} {task} {form}"
     assert watch.report(title, history("loss").tolist(), LR, WIDTH) > 0.5
     assert len(resumed.metrics_logger.get_metric_history("", "loss", "train")) == STEPS // 2
-    for a, b in zip(*(jax.tree.leaves(nnx.state(x.model)) for x in (whole, resumed)), strict=True):
-        np.testing.assert_array_equal(a, b)
-    for trainer in (whole, resumed):
-        state = trainer.optimizer.opt_state
-        (debt,) = jax.tree.leaves(optax.tree.get(nnx.as_pure(state), "debt"))
-        assert debt.sharding.is_equivalent_to(_head(trainer.model).sharding, 2)
+    # The state came back bit for bit. But on a mesh Tunix compiles a run's first step apart from
+    # the later ones, which then rounds differently, with plain AdamW too.
+    pairs = zip(_arrays(whole.model), _arrays(resumed.model), strict=True)
+    gap = max(np.abs(a - b).max() for a, b in pairs)
+    print(f"RESULT {title}: the resumed run's weights differ by at most {gap:.1e}")
+    assert gap < LR / 1000
+    for run in (whole, resumed):
+        (debt,) = jax.tree.leaves(optax.tree.get(nnx.as_pure(run.optimizer.opt_state), "debt"))
+        assert debt.sharding.is_equivalent_to(_head(run.model).sharding, 2)
         assert debt.addressable_shards[0].data.size == debt.size // 4
     assert form != "logged" or history("learning_rate")[-1] < LR / 5
 

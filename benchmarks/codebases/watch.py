@@ -20,29 +20,39 @@ def text(length: int) -> np.ndarray:
 
 
 class Watch:
-    """The diameter of each step of the one leaf whose path has `name` in it."""
+    """The diameter of each update of the one leaf whose path has `name` in it.
 
-    def __init__(self, name: str, vocab_axis: int) -> None:
-        self.name, self.vocab_axis, self.diameters = name, vocab_axis, list[float]()
+    The bound excludes weight decay, so the most that decay can add is taken off. `decay` is the
+    weight decay times the peak learning rate.
+    """
+
+    def __init__(self, name: str, vocab_axis: int, decay: float = 0) -> None:
+        self.name, self.vocab_axis, self.decay = name, vocab_axis, decay
+        self.diameters: list[float] = []
+
+    def _diameter(self, tree: Any) -> jax.Array:
+        leaves = jax.tree.leaves_with_path(tree)
+        (head,) = (x for path, x in leaves if self.name in jax.tree_util.keystr(path))
+        return hh.diameter(head, vocab_axis=self.vocab_axis)
 
     def around(self, tx: optax.GradientTransformation) -> optax.GradientTransformation:
-        def update(*args: Any, **extra: Any) -> tuple[Any, Any]:
-            updates, state = optax.with_extra_args_support(tx).update(*args, **extra)
-            leaves = jax.tree.leaves_with_path(updates)
-            (step,) = (x for path, x in leaves if self.name in jax.tree_util.keystr(path))
-            diameter = hh.diameter(step, vocab_axis=self.vocab_axis)
-            jax.debug.callback(lambda x: self.diameters.append(float(x)), diameter)
+        def update(grads: Any, state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
+            updates, state = optax.with_extra_args_support(tx).update(grads, state, params, **extra)
+            diameter = self._diameter(updates)
+            if self.decay:
+                diameter -= self.decay * self._diameter(params)
+            jax.debug.callback(lambda x: self.diameters.append(max(float(x), 0)), diameter)
             return updates, state
 
         return optax.GradientTransformationExtraArgs(tx.init, update)
 
     def report(self, title: str, losses: list[float], rate: float, width: int) -> float:
-        """Checks that the loss fell and the bound held. Returns the widest step's share of it."""
+        """Checks that the loss fell and the bound held. Returns the largest share of it used."""
         jax.effects_barrier()
         share = max(self.diameters) / (2 * width**0.5 * rate)
         print(
             f"RESULT {title}, JAX {jax.__version__}: loss {losses[0]:.2f} to {losses[-1]:.2f} in "
-            f"{len(losses)} steps, widest step {share:.3f} of the bound"
+            f"{len(losses)} steps, largest update {share:.3f} of the bound"
         )
         assert losses[-1] < losses[0] - 0.3, "The loss did not fall."
         assert share <= 1, "A step passed the bound."

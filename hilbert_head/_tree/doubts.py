@@ -28,8 +28,12 @@ def _is_about(size: int, tokens: int) -> bool:
 
 def _layers(tree: Survey) -> list[Leaf]:
     """The leaves of rank 2 and more that are neither tables nor stacked vectors."""
-    vectors_or_tables = names.is_bias_or_gain, names.is_token_table, names.is_other_table
-    return [x for x in tree.leaves if len(x.shape) > 1 and not any(f(x) for f in vectors_or_tables)]
+
+    def is_layer(leaf: Leaf) -> bool:
+        vector = names.is_bias_or_gain(leaf) and not names.is_adapter(leaf)  # `lora_b` is no bias.
+        return not (vector or names.is_token_table(leaf) or names.is_other_table(leaf))
+
+    return [leaf for leaf in tree.leaves if len(leaf.shape) > 1 and is_layer(leaf)]
 
 
 def _another_output(tree: Survey, table: Leaf) -> str | None:
@@ -54,6 +58,7 @@ def _small_output(tree: Survey) -> str | None:
     """A last layer: one whose outputs are no hidden state, and no other layer's inputs."""
     widths = tree.widths()
     outer = [x for x in _layers(tree) if len(x.shape) == 2 and names.is_outer(x)]
+    outer = [x for x in outer if not names.is_adapter(x)]
     sizes = Counter(n for leaf in outer for n in set(leaf.shape))
     for leaf in outer:
         outputs = min(leaf.shape) if leaf.named_axis is None else leaf.shape[leaf.named_axis]

@@ -195,7 +195,12 @@ def test_the_bound_survives_a_tpus_division(name, bound, ulps):
 @pytest.mark.parametrize("platform", emulation.ACCELERATORS)
 @pytest.mark.parametrize(
     ("name", "options", "trips"),
-    [("paced", {}, 0), ("hilbert", {}, 4), ("monitor", {"exact_every": 0}, 200)],
+    [
+        ("paced", {}, 0),
+        ("paced_monitored", {}, 0),
+        ("hilbert", {}, 4),
+        ("monitor", {"exact_every": 0}, 200),
+    ],
 )
 def test_nothing_makes_the_host_wait(name, options, trips, platform):
     """It would for a loop of unknown length, which the count refuses, or one in a conditional."""

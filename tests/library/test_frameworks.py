@@ -93,6 +93,46 @@ def test_nnx(one_line):
         check(losses, opt.opt_state)
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: hh.with_paced_head(optax.adamw(0.05), 0.05),
+        lambda: optax.inject_hyperparams(hh.with_paced_head)(optax.adamw(0.05), 0.05),
+        lambda: optax.MultiSteps(hh.with_paced_head(optax.adamw(0.05), 0.05), 1),
+        lambda: optax.partition(
+            {"head": hh.paced(0.05), "body": optax.adamw(0.05)}, hh.head_labels
+        ),
+    ],
+    ids=["line", "injected", "accumulated", "partition"],
+)
+def test_under_tunix_every_variable_of_the_state_holds_an_array(build):
+    """Tunix's trainers build an `nnx.Optimizer`, and read the dtype of each Variable in it."""
+    tunix = {"__name__": "tunix.sft.peft_trainer", "nnx": nnx}
+    create = eval("lambda model, tx: nnx.Optimizer(model, tx, wrt=nnx.Param)", tunix)
+    apply = eval("lambda model, opt, grads: opt.update(model, grads)", tunix)
+
+    @nnx.jit
+    def step(model, opt):
+        loss, grads = nnx.value_and_grad(lambda m: loss_of(m.lm_head(m.embed(TOKENS))))(model)
+        apply(model, opt, grads)
+        return loss
+
+    opt = create(model := Nnx(nnx.Rngs(0)), build())
+    losses = [float(step(model, opt)) for _ in range(25)]
+    assert losses[-1] < losses[0] / 2
+    variables = jax.tree.leaves(opt.opt_state, is_leaf=lambda x: isinstance(x, nnx.Variable))
+    assert all(isinstance(x[...], jax.Array) for x in variables)
+
+
+def test_by_variable_gives_tunixs_layout_anywhere():
+    model = Nnx(nnx.Rngs(0))
+    tx = hh.with_paced_head(optax.adamw(0.05), 0.05, by_variable=True)
+    state = nnx.Optimizer(model, tx, wrt=nnx.Param).opt_state
+    debt = state.inner_states["head"].inner_state.debt
+    assert isinstance(debt["embed"]["embedding"], optax.MaskedNode)
+    assert isinstance(debt["lm_head"]["kernel"], nnx.Variable)
+
+
 class Equinox(eqx.Module):
     embed: eqx.nn.Embedding
     lm_head: eqx.nn.Linear

@@ -130,5 +130,9 @@ def test_labels_and_fields_remain(release):
 def test_signatures_only_gain_optional_keywords(release):
     for name, old in INTERFACES[release]["signatures"].items():
         new = freeze.signature(name)
+        if name == "with_paced_head":  # Its `**options` were `paced`'s keywords, and are now named.
+            passed_on = INTERFACES[release]["signatures"]["paced"]
+            assert {p[0] for p in passed_on} <= {p[0] for p in new}
+            old = [p for p in old if p[1] != "VAR_KEYWORD"]
         assert [p for p in new if p in old] == old
         assert all(p[1] == "KEYWORD_ONLY" and "empty" not in p[2] for p in new if p not in old)
