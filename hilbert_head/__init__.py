@@ -1,4 +1,9 @@
-"""Optax transformations that bound how far a language-model head's update moves any log-odds."""
+"""Optax transformations that bound how far a language-model head's update moves any log-odds.
+
+A head has a row for each of V tokens, and d is the hidden size. An update's diameter is the largest
+distance between two of its rows. Start with `with_paced_head`. The examples assume
+`import hilbert_head as hh`, and JAX, `jax.numpy` as `jnp` and Optax.
+"""
 
 import importlib
 from types import ModuleType
@@ -37,6 +42,8 @@ from hilbert_head._state import (
 )
 from hilbert_head._whitening import scale_by_running_gram
 from hilbert_head._whole_model import with_paced_head
+
+__version__ = "0.3.0"
 
 __all__ = [
     "FoundHead",

@@ -47,16 +47,20 @@ def adapt_state(
             structure, types and sharding.
         b2: The β2 of the old AdamW, which its state does not record. Only a switch needs it.
 
+    Returns:
+        The state to go on with. It shares no memory with either argument.
+
     Raises:
         ValueError: If the two states do not fit. The message has the path and both shapes.
 
-    >>> params = {"embed": {"embedding": jnp.eye(9, 4)}, "lm_head": {"kernel": jnp.eye(4, 9)}}
-    >>> adamw = optax.adamw(0.01)
-    >>> _, old_state = adamw.update(params, adamw.init(params), params)
-    >>> tx = hh.with_paced_head(adamw, 0.01)
-    >>> state = hh.adapt_state(old_state, tx.init(params), b2=0.999)
-    >>> int(state.inner_states["head"].inner_state.count)
-    1
+    Examples:
+        >>> params = {"embed": {"embedding": jnp.eye(9, 4)}, "lm_head": {"kernel": jnp.eye(4, 9)}}
+        >>> adamw = optax.adamw(0.01)
+        >>> _, old_state = adamw.update(params, adamw.init(params), params)
+        >>> tx = hh.with_paced_head(adamw, 0.01)
+        >>> state = hh.adapt_state(old_state, tx.init(params), b2=0.999)
+        >>> int(state.inner_states["head"].inner_state.count)
+        1
     """
     new, old = ({x.path: x.value for x in named_leaves(state)} for state in (new_state, old_state))
     # The body's state is where it was, or else it was the state of the whole model.

@@ -166,7 +166,7 @@ class Layout:
             raise ValueError(
                 f"A head is a non-empty matrix, but got {leaf}. Send only the head here, with "
                 "optax.partition and hilbert_head.head_labels; a stack of heads needs jax.vmap, as "
-                "docs/recipes.md shows."
+                "docs/heads.md shows."
             )
         if not jnp.issubdtype(leaf.value.dtype, jnp.floating):
             raise TypeError(f"{leaf} is {leaf.value.dtype}. Cast it to a real floating-point type.")

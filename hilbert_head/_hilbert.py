@@ -53,11 +53,22 @@ def hilbert(
         vocab_size: Rows from here on are padding. They count in no statistic, and stay zero.
         replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
-    >>> tx = hh.hilbert(0.3)
-    >>> grads = {"kernel": jax.random.normal(jax.random.key(0), (64, 100))}
-    >>> updates, state = tx.update(grads, tx.init(grads))
-    >>> bool(0.2 < hh.diameter(updates["kernel"], vocab_axis=1) <= 0.3)
-    True
+    Returns:
+        An Optax optimizer that takes every leaf for a head, so route the head to it with
+        `head_labels`. Its state is a `HilbertState`.
+
+    References:
+        - Somasundaram, *Toward a First-Principles Update Geometry for the Language-Model Head*,
+          arXiv 2608.22253v1.
+        - Jordan et al., *Muon: An optimizer for hidden layers in neural networks*, 2024.
+        - A second moment for each row: NorMuon, arXiv 2510.05491.
+
+    Examples:
+        >>> tx = hh.hilbert(0.3)
+        >>> grads = {"kernel": jax.random.normal(jax.random.key(0), (64, 100))}
+        >>> updates, state = tx.update(grads, tx.init(grads))
+        >>> bool(0.2 < hh.diameter(updates["kernel"], vocab_axis=1) <= 0.3)
+        True
     """
     schedule = _options.schedule("learning_rate", learning_rate)
     _options.number("beta", beta, below=1)
@@ -147,6 +158,8 @@ def separate_rows(
 ) -> Transformation:
     """Raises closest / farthest row distance: pushes near rows apart and pulls the farthest in.
 
+        raise min ‖y_i - y_j‖ / max ‖y_i - y_j‖,  with ‖y_i - x_i‖ ≤ max_shift · max ‖x_j‖
+
     Args:
         max_shift: No row moves further than this times the largest row norm. 0 is the identity.
         exact: Ascend on all pairs, in time V², instead of on a sample of them, in time V.
@@ -155,11 +168,20 @@ def separate_rows(
         vocab_size: Rows from here on are padding. They count in no statistic, and stay zero.
         replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
-    >>> tx = hh.separate_rows(0.3, vocab_axis=0)
-    >>> twins = jnp.array([[1.0, 0.0], [1.0, 0.0], [-1.0, 0.0]])
-    >>> apart, _ = tx.update(twins, tx.init(twins))
-    >>> bool(hh.closest_pair(apart, vocab_axis=0).distance > 0.5)
-    True
+    Returns:
+        An Optax transformation that keeps the gradient's sign and takes every leaf for a head. Its
+        state is a `SeparateRowsState`.
+
+    References:
+        - Somasundaram, *Toward a First-Principles Update Geometry for the Language-Model Head*,
+          arXiv 2608.22253v1.
+
+    Examples:
+        >>> tx = hh.separate_rows(0.3, vocab_axis=0)
+        >>> twins = jnp.array([[1.0, 0.0], [1.0, 0.0], [-1.0, 0.0]])
+        >>> apart, _ = tx.update(twins, tx.init(twins))
+        >>> bool(hh.closest_pair(apart, vocab_axis=0).distance > 0.5)
+        True
     """
     _options.number("max_shift", max_shift)
     _options.flag("exact", exact)
@@ -195,6 +217,8 @@ def normalize_diameter(
 ) -> Transformation:
     """Scales the update so that its row diameter is at most 1, rounding included.
 
+        out = x / D,  where D ≥ max ‖x_i - x_j‖
+
     Rows that are equal but for rounding become zero.
 
     Args:
@@ -203,10 +227,19 @@ def normalize_diameter(
         vocab_size: Rows from here on are padding. They count in no statistic, and stay zero.
         replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
-    >>> tx = hh.normalize_diameter(vocab_axis=0)
-    >>> x = jnp.array([[4.0, 0.0], [-4.0, 0.0]])
-    >>> tx.update(x, tx.init(x))[0].round(3).tolist()
-    [[0.5, 0.0], [-0.5, 0.0]]
+    Returns:
+        An Optax transformation that keeps the gradient's sign and takes every leaf for a head. It
+        has no state.
+
+    References:
+        - Somasundaram et al., *Toward a First-Principles Update Geometry for the Language-Model
+          Head*, arXiv 2608.22253v2.
+
+    Examples:
+        >>> tx = hh.normalize_diameter(vocab_axis=0)
+        >>> x = jnp.array([[4.0, 0.0], [-4.0, 0.0]])
+        >>> tx.update(x, tx.init(x))[0].round(3).tolist()
+        [[0.5, 0.0], [-0.5, 0.0]]
     """
     _options.flag("exact", exact)
     layout = Layout(vocab_axis, vocab_size, replicated)

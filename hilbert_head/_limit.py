@@ -32,8 +32,8 @@ def limit_diameter(
         out_i  = t_i, clipped to norm max_diameter / 2
         debt_i = t_i - out_i, clipped to 32 times that norm
 
-    `debt` is an error-feedback residual (arXiv 1901.09847). A row that fits and has no debt passes
-    unchanged. A vector, such as the head's bias, counts as rows of width 1.
+    `debt` is an error-feedback residual. A row that fits and has no debt passes unchanged.
+    A vector, such as the head's bias, counts as rows of width 1.
 
     Args:
         max_diameter: A number, or a schedule.
@@ -43,12 +43,20 @@ def limit_diameter(
         vocab_size: Rows from here on are padding. They count in no statistic, and stay zero.
         replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
-    >>> tx = hh.limit_diameter(2.0, vocab_axis=0)
-    >>> burst = jnp.array([[1.5], [0.25]])
-    >>> first, state = tx.update(burst, tx.init(burst))
-    >>> second, state = tx.update(0 * burst, state)
-    >>> first.round(3).tolist(), second.round(3).tolist()
-    ([[1.0], [0.25]], [[0.5], [0.0]])
+    Returns:
+        An Optax transformation to chain last, after the learning rate. It takes every leaf for a
+        head. Its state is a `LimitDiameterState`.
+
+    References:
+        - Error feedback: Karimireddy et al., arXiv 1901.09847.
+
+    Examples:
+        >>> tx = hh.limit_diameter(2.0, vocab_axis=0)
+        >>> burst = jnp.array([[1.5], [0.25]])
+        >>> first, state = tx.update(burst, tx.init(burst))
+        >>> second, state = tx.update(0 * burst, state)
+        >>> first.round(3).tolist(), second.round(3).tolist()
+        ([[1.0], [0.25]], [[0.5], [0.0]])
     """
     _options.flag("carry", carry)
     schedule = _options.schedule("max_diameter", max_diameter)

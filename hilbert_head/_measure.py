@@ -26,7 +26,9 @@ def farthest_pair(
 ) -> Pair:
     """The two rows that lie farthest apart, as `(distance, i, j)` with `i < j`.
 
-    The distance is within 1e-4 of the truth, 0 for a single row, and NaN unless `x` is finite.
+        i, j = argmax ‖x_i - x_j‖
+
+    The distance is within 0.01% of the truth, 0 for a single row, and NaN unless `x` is finite.
 
     Args:
         x: A matrix.
@@ -34,9 +36,13 @@ def farthest_pair(
         vocab_size: Rows from here on are padding. They count in no statistic.
         replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
-    >>> distance, i, j = hh.farthest_pair(jnp.array([[0.0], [1.0], [5.0]]), vocab_axis=0)
-    >>> float(distance), int(i), int(j)
-    (5.0, 0, 2)
+    Returns:
+        A `Pair` of the distance and the two rows' indices.
+
+    Examples:
+        >>> distance, i, j = hh.farthest_pair(jnp.array([[0.0], [1.0], [5.0]]), vocab_axis=0)
+        >>> float(distance), int(i), int(j)
+        (5.0, 0, 2)
     """
     head = _head(x, vocab_axis, vocab_size, replicated)
     return head.measure(_farthest)
@@ -47,6 +53,8 @@ def closest_pair(
 ) -> Pair:
     """The two rows that lie closest together, as `(distance, i, j)` with `i < j`.
 
+        i, j = argmin ‖x_i - x_j‖
+
     The distance is within 0.1% of the truth, infinite for one row, and NaN unless `x` is finite.
 
     Args:
@@ -55,9 +63,13 @@ def closest_pair(
         vocab_size: Rows from here on are padding. They count in no statistic.
         replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
-    >>> distance, i, j = hh.closest_pair(jnp.array([[0.0], [1.0], [5.0]]), vocab_axis=0)
-    >>> float(distance), int(i), int(j)
-    (1.0, 0, 1)
+    Returns:
+        A `Pair` of the distance and the two rows' indices.
+
+    Examples:
+        >>> distance, i, j = hh.closest_pair(jnp.array([[0.0], [1.0], [5.0]]), vocab_axis=0)
+        >>> float(distance), int(i), int(j)
+        (1.0, 0, 1)
     """
     head = _head(x, vocab_axis, vocab_size, replicated)
     return head.measure(_closest)
@@ -68,14 +80,24 @@ def diameter(
 ) -> Array:
     """The largest distance between two rows: the most that `x` can change a log-odds at ‖h‖ = 1.
 
+        D(x) = max ‖x_i - x_j‖
+
     Args:
         x: A matrix.
         vocab_axis: The axis that holds the tokens.
         vocab_size: Rows from here on are padding. They count in no statistic.
         replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
-    >>> float(hh.diameter(jnp.array([[0.0, 0.0], [3.0, 4.0]]), vocab_axis=0))
-    5.0
+    Returns:
+        A scalar, with a relative error under 1e-4. It is NaN unless `x` is finite.
+
+    References:
+        - Somasundaram et al., *Toward a First-Principles Update Geometry for the Language-Model
+          Head*, arXiv 2608.22253v2.
+
+    Examples:
+        >>> float(hh.diameter(jnp.array([[0.0, 0.0], [3.0, 4.0]]), vocab_axis=0))
+        5.0
     """
     return farthest_pair(x, vocab_axis=vocab_axis, vocab_size=vocab_size, replicated=replicated)[0]
 
@@ -85,14 +107,20 @@ def diameter_bound(
 ) -> Array:
     """A bound in linear time that is at least the diameter, and at most twice it.
 
+        bound = the sum of the two largest ‖x_i - c‖, for the best of four centres c
+
     Args:
         x: A matrix.
         vocab_axis: The axis that holds the tokens.
         vocab_size: Rows from here on are padding. They count in no statistic.
         replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
-    >>> round(float(hh.diameter_bound(jnp.array([[0.0, 0.0], [3.0, 4.0]]), vocab_axis=0)), 3)
-    5.0
+    Returns:
+        A scalar. It is NaN unless `x` is finite.
+
+    Examples:
+        >>> round(float(hh.diameter_bound(jnp.array([[0.0, 0.0], [3.0, 4.0]]), vocab_axis=0)), 3)
+        5.0
     """
     head = _head(x, vocab_axis, vocab_size, replicated)
     return head.measure(bound.diameter_bound)
@@ -101,14 +129,24 @@ def diameter_bound(
 def hilbert_distance(logits_a: ArrayLike, logits_b: ArrayLike) -> Array:
     """The largest change of any log-odds between two softmaxes over the last axis.
 
+        distance = max(a - b) - min(a - b)
+
     Tokens that both sides mask with -inf are left out.
 
     Args:
         logits_a: Logits of shape (..., V).
         logits_b: Others, which broadcast against them.
 
-    >>> float(hh.hilbert_distance(jnp.array([0.0, 1.0, 2.0]), jnp.array([7.0, 8.0, 9.5])))
-    0.5
+    Returns:
+        The distances in nats, with the logits' shape less its last axis.
+
+    References:
+        - Somasundaram et al., *Toward a First-Principles Update Geometry for the Language-Model
+          Head*, arXiv 2608.22253v2.
+
+    Examples:
+        >>> float(hh.hilbert_distance(jnp.array([0.0, 1.0, 2.0]), jnp.array([7.0, 8.0, 9.5])))
+        0.5
     """
     a, b = jnp.asarray(logits_a), jnp.asarray(logits_b)
     if a.ndim == 0 or a.shape[-1:] != b.shape[-1:]:
@@ -132,8 +170,12 @@ def hidden_norm_bound(gain: ArrayLike, bias: ArrayLike | None = None) -> Array:
         gain: The d factors that the norm multiplies by. Gemma's are `1 + scale`.
         bias: The d numbers that it then adds, if any.
 
-    >>> float(hh.hidden_norm_bound(jnp.array([1.0, 1.0, -3.0, 1.0])))
-    6.0
+    Returns:
+        The scalar H.
+
+    Examples:
+        >>> float(hh.hidden_norm_bound(jnp.array([1.0, 1.0, -3.0, 1.0])))
+        6.0
     """
     gain = jnp.asarray(gain)
     bias = jnp.zeros_like(gain) if bias is None else jnp.asarray(bias)
@@ -160,6 +202,8 @@ def hilbert_rms(
 ) -> Array:
     """The RMS, over hidden states, of the Hilbert distance that `update` causes.
 
+        √(mean over h of (max(update · h) - min(update · h))²)
+
     Args:
         update: An update of the head.
         hidden: Hidden states of shape (..., d).
@@ -167,9 +211,17 @@ def hilbert_rms(
         vocab_size: Rows from here on are padding. They count in no statistic.
         replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
-    >>> update, hidden = jnp.array([[1.0, 0.0], [-1.0, 0.0]]), jnp.array([[3.0, 9.0]])
-    >>> float(hh.hilbert_rms(update, hidden, vocab_axis=0))
-    6.0
+    Returns:
+        A scalar, in nats.
+
+    References:
+        - Somasundaram et al., *Toward a First-Principles Update Geometry for the Language-Model
+          Head*, arXiv 2608.22253v2.
+
+    Examples:
+        >>> update, hidden = jnp.array([[1.0, 0.0], [-1.0, 0.0]]), jnp.array([[3.0, 9.0]])
+        >>> float(hh.hilbert_rms(update, hidden, vocab_axis=0))
+        6.0
     """
     head, hidden = _head(update, vocab_axis, vocab_size, replicated), jnp.asarray(hidden)
     if hidden.shape[-1:] != (head.width,) or hidden.size == 0:
@@ -195,9 +247,18 @@ def maximize_separation(
         vocab_size: Rows from here on are padding. They count in no statistic.
         replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
-    >>> square = hh.maximize_separation(jax.random.normal(jax.random.key(0), (4, 2)), vocab_axis=0)
-    >>> round(float(hh.closest_pair(square, vocab_axis=0).distance), 3)
-    0.707
+    Returns:
+        The moved rows, in the shape of `x`.
+
+    References:
+        - Somasundaram, *Toward a First-Principles Update Geometry for the Language-Model Head*,
+          arXiv 2608.22253v1.
+
+    Examples:
+        >>> start = jax.random.normal(jax.random.key(0), (4, 2))
+        >>> square = hh.maximize_separation(start, vocab_axis=0)
+        >>> round(float(hh.closest_pair(square, vocab_axis=0).distance), 3)
+        0.707
     """
     head = _head(x, vocab_axis, vocab_size, replicated)
     return head.apply(_maximize, optax.EmptyState(), {})[0]

@@ -46,11 +46,15 @@ def monitor_geometry(
         vocab_size: Rows from here on are padding. They count in no statistic, and stay zero.
         replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
-    >>> tx = optax.chain(optax.sgd(0.5), hh.monitor_geometry(exact_every=100, vocab_axis=0))
-    >>> grad = jnp.array([[0.0], [2.0], [8.0]])
-    >>> _, state = tx.update(grad, tx.init(grad))
-    >>> {name: round(float(x), 3) for name, x in hh.read_geometry(state).items()}
-    {'count': 1.0, 'diameter_bound': 4.0, 'exact_count': 1.0, 'diameter': 4.0, 'closest': 1.0}
+    Returns:
+        An Optax transformation to chain after the head's optimizer. Its state is a `MonitorState`.
+
+    Examples:
+        >>> tx = optax.chain(optax.sgd(0.5), hh.monitor_geometry(exact_every=100, vocab_axis=0))
+        >>> grad = jnp.array([[0.0], [2.0], [8.0]])
+        >>> _, state = tx.update(grad, tx.init(grad))
+        >>> {name: round(float(x), 3) for name, x in hh.read_geometry(state).items()}
+        {'count': 1.0, 'diameter_bound': 4.0, 'exact_count': 1.0, 'diameter': 4.0, 'closest': 1.0}
     """
     _options.number("exact_every", exact_every, below=2**31, integer=True)
 
@@ -111,6 +115,13 @@ def read_geometry(state: optax.OptState) -> dict[str, Array]:
         that the last step clipped, and `largest_debt`, the largest norm of a row's error-feedback
         residual, in clipped updates. With `monitor=True`, `paced` also gives `count` and
         `diameter_bound`.
+
+    Examples:
+        >>> tx = hh.paced(0.5, monitor=True, vocab_axis=0)
+        >>> grad = jnp.array([[1.0], [-1.0]])
+        >>> _, state = tx.update(grad, tx.init(grad))
+        >>> round(float(hh.read_geometry(state)["diameter_bound"]), 3)
+        1.0
     """
     monitors = _find(state, MonitorState)
     limits = _find(state, PacedState, MonitoredPacedState, LimitDiameterState)

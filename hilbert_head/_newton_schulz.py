@@ -42,10 +42,19 @@ def scale_by_newton_schulz(
         vocab_size: Rows from here on are padding. They count in no statistic, and stay zero.
         replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
-    >>> tx = hh.scale_by_newton_schulz(vocab_axis=0)
-    >>> x = jnp.diag(jnp.array([100.0, 1.0]))
-    >>> [round(s, 1) for s in tx.update(x, tx.init(x))[0].diagonal().tolist()]
-    [0.7, 0.7]
+    Returns:
+        An Optax transformation that keeps the gradient's sign and takes every leaf for a head. It
+        has no state.
+
+    References:
+        - Jordan et al., *Muon: An optimizer for hidden layers in neural networks*, 2024.
+        - The iteration on the Gram matrix: Dao-AILab/gram-newton-schulz.
+
+    Examples:
+        >>> tx = hh.scale_by_newton_schulz(vocab_axis=0)
+        >>> x = jnp.diag(jnp.array([100.0, 1.0]))
+        >>> [round(s, 1) for s in tx.update(x, tx.init(x))[0].diagonal().tolist()]
+        [0.7, 0.7]
     """
     _options.number("ns_steps", ns_steps, low=1, integer=True)
     layout = Layout(vocab_axis, vocab_size, replicated)

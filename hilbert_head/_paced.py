@@ -56,7 +56,8 @@ def paced(
         carry: Whether to keep `debt`. False discards what is clipped, and keeps no V × d state.
         beta: Momentum. A row applies only 1 - `beta` of its total in each step. It needs `carry`.
         relative_eps: Adam's ε, in units of the RMS over all rows. With 0, a token that never occurs
-            is pushed down by full-sized updates, and a fine-tuned model forgets it.
+            is pushed down by full-sized updates, and a fine-tuned model forgets it. To fine-tune,
+            pass 3, with `carry=False` and three times the body's learning rate.
         weight_decay: Decoupled decay, times the learning rate as in AdamW. The bound excludes it.
         center: False keeps the mean row, as a tied embedding needs.
         monitor: Whether to record a bound on each update's diameter, before decay, for
@@ -66,11 +67,23 @@ def paced(
         vocab_size: Rows from here on are padding. They count in no statistic, and stay zero.
         replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
-    >>> tx = hh.paced(0.01)
-    >>> grads = {"kernel": jax.random.normal(jax.random.key(0), (16, 100))}
-    >>> updates, state = tx.update(grads, tx.init(grads))
-    >>> bool(0.06 < hh.diameter(updates["kernel"], vocab_axis=1) <= 2 * 4 * 0.01)
-    True
+    Returns:
+        An Optax optimizer that takes every leaf for a head, so route the head to it with
+        `head_labels`. Its state is a `PacedState`. With `monitor` it is a `MonitoredPacedState`.
+
+    References:
+        - Somasundaram et al., *Toward a First-Principles Update Geometry for the Language-Model
+          Head*, arXiv 2608.22253v2.
+        - Error feedback: Karimireddy et al., arXiv 1901.09847.
+        - Shampoo: Gupta, Koren and Singer, arXiv 1802.09568.
+        - A second moment for each row: NorMuon, arXiv 2510.05491.
+
+    Examples:
+        >>> tx = hh.paced(0.01)
+        >>> grads = {"kernel": jax.random.normal(jax.random.key(0), (16, 100))}
+        >>> updates, state = tx.update(grads, tx.init(grads))
+        >>> bool(0.06 < hh.diameter(updates["kernel"], vocab_axis=1) <= 2 * 4 * 0.01)
+        True
     """
     schedule = _options.schedule("learning_rate", learning_rate)
     _options.flag("carry", carry)

@@ -16,7 +16,13 @@ from hilbert_head._tree.survey import Verdict, survey
 
 
 class FoundHead(NamedTuple):
-    """Where the head is. `vocab_axis` is None where the tree does not show it."""
+    """Where `find_head` found the head.
+
+    Attributes:
+        path: Its path in the parameter tree, with "/" between levels.
+        shape: Its shape.
+        vocab_axis: The axis that holds the tokens, or None where the tree does not show it.
+    """
 
     path: str
     shape: tuple[int, ...]
@@ -51,11 +57,15 @@ def head_labels(
             needs that, so by default it is done when Tunix calls. It changes the layout of the
             state: pass True to restore a Tunix checkpoint elsewhere.
 
+    Returns:
+        A tree like `params`, with "head" or "body" at each leaf.
+
     Raises:
         ValueError: If the head is missing, tied or in doubt. The message lists the candidates.
 
-    >>> hh.head_labels({"lm_head": {"bias": jnp.zeros(9), "kernel": jnp.zeros((4, 9))}})
-    {'lm_head': {'bias': 'body', 'kernel': 'head'}}
+    Examples:
+        >>> hh.head_labels({"lm_head": {"bias": jnp.zeros(9), "kernel": jnp.zeros((4, 9))}})
+        {'lm_head': {'bias': 'body', 'kernel': 'head'}}
     """
     tree = survey(named_leaves(params))
     if not tree.leaves:  # optax.tree_map_params probes with such a tree.
@@ -88,9 +98,13 @@ def model_labels(
             kernels called `q` and `k`. By default they do, with a warning that lists those leaves.
             The labels decide the layout of the optimizer's state, so keep this fixed within a run.
 
-    >>> shapes = {"wte": (9, 4), "mlp/kernel": (2, 4, 8), "norm/scale": (2, 4), "lm_head": (4, 9)}
-    >>> hh.model_labels({path: jnp.zeros(shape) for path, shape in shapes.items()})
-    {'lm_head': 'head', 'mlp/kernel': 'matrix', 'norm/scale': 'other', 'wte': 'embedding'}
+    Returns:
+        A tree like `params`, with one of the four labels at each leaf.
+
+    Examples:
+        >>> shapes = {"wte": (9, 4), "mlp/kernel": (2, 4, 8), "ln/scale": (2, 4), "lm_head": (4, 9)}
+        >>> hh.model_labels({path: jnp.zeros(shape) for path, shape in shapes.items()})
+        {'lm_head': 'head', 'ln/scale': 'other', 'mlp/kernel': 'matrix', 'wte': 'embedding'}
     """
     labels = _model_labels(params, head, by_shape=by_shape is not False)
     if by_shape is None:
@@ -132,8 +146,12 @@ def find_head(
         params: The parameter tree.
         head: As for `head_labels`. A list of paths gives a tuple of results.
 
-    >>> hh.find_head({"embed": jnp.zeros((9, 4)), "output_proj": jnp.zeros((4, 9))})
-    FoundHead(path='output_proj', shape=(4, 9), vocab_axis=1)
+    Returns:
+        A `FoundHead`, or a tuple of them if `head` is a list.
+
+    Examples:
+        >>> hh.find_head({"embed": jnp.zeros((9, 4)), "output_proj": jnp.zeros((4, 9))})
+        FoundHead(path='output_proj', shape=(4, 9), vocab_axis=1)
     """
     tree = survey(named_leaves(params))
     found = tuple(FoundHead(x.path, x.shape, tree.facts(x).vocab_axis) for x in choose(tree, head))

@@ -29,7 +29,7 @@ def scale_by_row_rms(
         r_i = √((v_i + relative_eps² · mean v) / (1 - betaᵗ))
         out = g_i / max(clip · r_i, ‖g_i‖)
 
-    The state is one float a token. A second moment for each row is from NorMuon (arXiv 2510.05491).
+    The state is one float a token.
 
     Args:
         beta: The decay of the mean square.
@@ -41,10 +41,18 @@ def scale_by_row_rms(
         vocab_size: Rows from here on are padding. They count in no statistic, and stay zero.
         replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
-    >>> tx = hh.scale_by_row_rms(clip=2.0, vocab_axis=0)
-    >>> x = jnp.array([[8.0, 0.0], [0.0, 0.125]])
-    >>> tx.update(x, tx.init(x))[0].round(3).tolist()
-    [[0.5, 0.0], [0.0, 0.5]]
+    Returns:
+        An Optax transformation that keeps the gradient's sign and takes every leaf for a head. Its
+        state is a `RowRmsState`.
+
+    References:
+        - A second moment for each row: NorMuon, arXiv 2510.05491.
+
+    Examples:
+        >>> tx = hh.scale_by_row_rms(clip=2.0, vocab_axis=0)
+        >>> x = jnp.array([[8.0, 0.0], [0.0, 0.125]])
+        >>> tx.update(x, tx.init(x))[0].round(3).tolist()
+        [[0.5, 0.0], [0.0, 0.5]]
     """
     _options.number("beta", beta, below=1)
     _options.number("relative_eps", relative_eps)

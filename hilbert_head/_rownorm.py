@@ -24,14 +24,15 @@ def rownorm(
     vocab_size: int | None = None,
     replicated: bool = False,
 ) -> Transformation:
-    """Projected RowNorm (Somasundaram, arXiv 2608.22253; Lau & Su, arXiv 2605.18106).
+    """Projected RowNorm, which gives every row of the update the same norm before it centres them.
 
         m      = beta m + (1 - beta) g
         c      = (m - mean row of m) / (1 - betaᵗ)
         u_i    = c_i / (‖c_i‖ + eps)
         update = -learning_rate · (u - mean row of u)
 
-    It keeps at least 1/√2 of the best first-order decrease at its diameter.
+    With `beta` and `eps` at 0, it keeps at least 1/√2 of the best first-order decrease of the loss
+    that any update of its diameter has.
 
     Args:
         learning_rate: A row's norm, so half the largest diameter, or a schedule of it.
@@ -43,10 +44,20 @@ def rownorm(
         vocab_size: Rows from here on are padding. They count in no statistic, and stay zero.
         replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
-    >>> tx = hh.rownorm(0.5, vocab_axis=0)
-    >>> grad = jnp.array([[3.0, 1.0], [-3.0, 1.0]])
-    >>> (tx.update(grad, tx.init(grad))[0].round(3) + 0).tolist()
-    [[-0.5, 0.0], [0.5, 0.0]]
+    Returns:
+        An Optax optimizer that takes every leaf for a head, so route the head to it with
+        `head_labels`. Its state is a `RowNormState`.
+
+    References:
+        - Somasundaram et al., *Toward a First-Principles Update Geometry for the Language-Model
+          Head*, arXiv 2608.22253v2.
+        - Lau and Su, arXiv 2605.18106.
+
+    Examples:
+        >>> tx = hh.rownorm(0.5, vocab_axis=0)
+        >>> grad = jnp.array([[3.0, 1.0], [-3.0, 1.0]])
+        >>> (tx.update(grad, tx.init(grad))[0].round(3) + 0).tolist()
+        [[-0.5, 0.0], [0.5, 0.0]]
     """
     schedule = _options.schedule("learning_rate", learning_rate)
     _options.number("beta", beta, below=1)
@@ -91,6 +102,8 @@ def center_rows(
 ) -> Transformation:
     """Subtracts the mean row, which softmax ignores.
 
+        out_i = x_i - (x_1 + ... + x_V) / V
+
     It leaves no rounding error for a later stage to enlarge: rows that are equal but for rounding
     become zero, and a mean that is zero but for rounding is left in.
 
@@ -99,10 +112,19 @@ def center_rows(
         vocab_size: Rows from here on are padding. They count in no statistic, and stay zero.
         replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
-    >>> tx = hh.center_rows(vocab_axis=0)
-    >>> x = jnp.array([[1.0, 5.0], [3.0, 5.0]])
-    >>> tx.update(x, tx.init(x))[0].tolist()
-    [[-1.0, 0.0], [1.0, 0.0]]
+    Returns:
+        An Optax transformation that keeps the gradient's sign and takes every leaf for a head. It
+        has no state.
+
+    References:
+        - Somasundaram et al., *Toward a First-Principles Update Geometry for the Language-Model
+          Head*, arXiv 2608.22253v2.
+
+    Examples:
+        >>> tx = hh.center_rows(vocab_axis=0)
+        >>> x = jnp.array([[1.0, 5.0], [3.0, 5.0]])
+        >>> tx.update(x, tx.init(x))[0].tolist()
+        [[-1.0, 0.0], [1.0, 0.0]]
     """
     return head_transform(no_state, _center_update, Layout(vocab_axis, vocab_size, replicated))
 
@@ -123,15 +145,25 @@ def normalize_rows(
 ) -> Transformation:
     """Scales each row to norm 1. A zero row stays zero.
 
+        out_i = x_i / ‖x_i‖
+
     Args:
         vocab_axis: The axis that holds the tokens. By default the leaf's name gives it.
         vocab_size: Rows from here on are padding. They count in no statistic, and stay zero.
         replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
-    >>> tx = hh.normalize_rows(vocab_axis=0)
-    >>> x = jnp.array([[0.0, 4e-30], [0.0, 0.0]])
-    >>> tx.update(x, tx.init(x))[0].round(3).tolist()
-    [[0.0, 1.0], [0.0, 0.0]]
+    Returns:
+        An Optax transformation that keeps the gradient's sign and takes every leaf for a head. It
+        has no state.
+
+    References:
+        - Lau and Su, arXiv 2605.18106.
+
+    Examples:
+        >>> tx = hh.normalize_rows(vocab_axis=0)
+        >>> x = jnp.array([[0.0, 4e-30], [0.0, 0.0]])
+        >>> tx.update(x, tx.init(x))[0].round(3).tolist()
+        [[0.0, 1.0], [0.0, 0.0]]
     """
     return head_transform(no_state, _unit_update, Layout(vocab_axis, vocab_size, replicated))
 

@@ -25,7 +25,7 @@ def sinkhorn(
     vocab_size: int | None = None,
     replicated: bool = False,
 ) -> Transformation:
-    """DeepSeek-V4.1's optimizer for its head and embeddings (arXiv 2609.19969, Algorithm 1).
+    """DeepSeek-V4.1's optimizer for its head and embeddings.
 
         m      = beta m + (1 - beta) g
         n      = beta m + (1 - beta) g                       (Nesterov momentum)
@@ -49,10 +49,18 @@ def sinkhorn(
         vocab_size: Rows from here on are padding. They count in no statistic, and stay zero.
         replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
-    >>> tx = hh.sinkhorn(1.0, update_rms=0.5, vocab_axis=0)
-    >>> grad = jnp.array([[300.0, 1.0], [-3.0, 0.01], [0.001, 0.0]])
-    >>> (tx.update(grad, tx.init(grad))[0].round(3) + 0).tolist()
-    [[-0.5, -0.5], [0.5, -0.5], [0.0, 0.0]]
+    Returns:
+        An Optax optimizer that takes every leaf for a head, so route the head to it with
+        `head_labels`. Its state is a `SinkhornState`.
+
+    References:
+        - The DeepSeek-V4.1 report, arXiv 2609.19969, Algorithm 1.
+
+    Examples:
+        >>> tx = hh.sinkhorn(1.0, update_rms=0.5, vocab_axis=0)
+        >>> grad = jnp.array([[300.0, 1.0], [-3.0, 0.01], [0.001, 0.0]])
+        >>> (tx.update(grad, tx.init(grad))[0].round(3) + 0).tolist()
+        [[-0.5, -0.5], [0.5, -0.5], [0.0, 0.0]]
     """
     schedule = _options.schedule("learning_rate", learning_rate)
     _options.number("beta", beta, below=1)

@@ -32,7 +32,7 @@ def scale_by_running_gram(
 ) -> Transformation:
     """Whitens the hidden axis: X becomes X P, at the cost of one V × d matmul a step.
 
-    The preconditioner P is refreshed every few steps, as in one-sided Shampoo (arXiv 1802.09568):
+    The preconditioner P is refreshed every few steps, as in one-sided Shampoo:
 
         R = decay R + (1 - decay) XᵀX / tr(XᵀX)
         P = (R + damping · tr(R) / d · I)^(-1/2), scaled so that tr(P R P) = tr(R)
@@ -47,10 +47,18 @@ def scale_by_running_gram(
         vocab_size: Rows from here on are padding. They count in no statistic, and stay zero.
         replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
-    >>> tx = hh.scale_by_running_gram(damping=1e-3, vocab_axis=0)
-    >>> x = jnp.diag(jnp.array([7.0, 1.0]))
-    >>> tx.update(x, tx.init(x))[0].diagonal().round().tolist()
-    [5.0, 5.0]
+    Returns:
+        An Optax transformation that keeps the gradient's sign and takes every leaf for a head. Its
+        state is a `RunningGramState`.
+
+    References:
+        - Shampoo: Gupta, Koren and Singer, arXiv 1802.09568.
+
+    Examples:
+        >>> tx = hh.scale_by_running_gram(damping=1e-3, vocab_axis=0)
+        >>> x = jnp.diag(jnp.array([7.0, 1.0]))
+        >>> tx.update(x, tx.init(x))[0].diagonal().round().tolist()
+        [5.0, 5.0]
     """
     _options.number("decay", decay, below=1)
     _options.positive("damping", damping)

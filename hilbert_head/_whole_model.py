@@ -92,6 +92,10 @@ def with_paced_head(
 ) -> Transformation:
     """`paced` on the head, and `body` on everything else.
 
+    With the defaults, no two rows of the head's update are further apart than 2 · √d times the
+    learning rate, where d is the hidden size. Times the hidden state's norm, that is the most that
+    the update can change any log-odds. `paced` has the equations.
+
     It reads the whole tree to find the head and its axis, and logs its choice and the bound to the
     logger "hilbert_head", at INFO. It warns if the tree could also belong to another kind of model,
     such as a reward model. `body` never sees the head: chain global clipping before this, and pass
@@ -107,7 +111,8 @@ def with_paced_head(
             without `carry`. An update's diameter is at most twice that.
         carry: Whether what is clipped is added to later updates. False keeps no V × d state.
         beta: Momentum. It needs `carry`.
-        relative_eps: Adam's ε, in units of the RMS over all rows. Fine-tuning needs it.
+        relative_eps: Adam's ε, in units of the RMS over all rows. To fine-tune, pass 3, with
+            `carry=False` and three times the body's learning rate.
         weight_decay: The head's decoupled decay, times the learning rate as in AdamW.
         center: Whether to subtract the mean row. By default it is, unless the head is tied.
         monitor: Whether to record a bound on each update's diameter, for `read_geometry`.
@@ -116,11 +121,20 @@ def with_paced_head(
         vocab_size: Rows from here on are padding. They count in no statistic, and stay zero.
         replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
 
-    >>> tx = hh.with_paced_head(optax.adamw(0.01), 0.01)
-    >>> params = {"embed": {"embedding": jnp.eye(9, 4)}, "lm_head": {"kernel": jnp.eye(4, 9)}}
-    >>> updates, state = tx.update(params, tx.init(params), params)
-    >>> bool(hh.diameter(updates["lm_head"]["kernel"], vocab_axis=1) <= 2 * 4**0.5 * 0.01)
-    True
+    Returns:
+        An Optax optimizer for the whole model. Its `init` raises a ValueError if the head is
+        missing or in doubt, and the message lists the candidates.
+
+    References:
+        - Somasundaram et al., *Toward a First-Principles Update Geometry for the Language-Model
+          Head*, arXiv 2608.22253v2.
+
+    Examples:
+        >>> tx = hh.with_paced_head(optax.adamw(0.01), 0.01)
+        >>> params = {"embed": {"embedding": jnp.eye(9, 4)}, "lm_head": {"kernel": jnp.eye(4, 9)}}
+        >>> updates, state = tx.update(params, tx.init(params), params)
+        >>> bool(hh.diameter(updates["lm_head"]["kernel"], vocab_axis=1) <= 2 * 4**0.5 * 0.01)
+        True
     """
     if not (hasattr(body, "init") and hasattr(body, "update")):
         raise TypeError(f"body must be an optimizer, such as optax.adamw(3e-3), but is {body!r}.")

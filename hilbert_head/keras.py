@@ -53,11 +53,19 @@ def with_paced_head(
         learning_rate_factor: The head's learning rate, as a multiple of the body's.
         options: Keywords for `hilbert_head.paced`.
 
-    >>> model = keras.Sequential(
-    ...     [keras.Input((8,)), keras.layers.Embedding(100, 16), keras.layers.Dense(100)]
-    ... )
-    >>> optimizer = hh.keras.with_paced_head(keras.optimizers.AdamW(1e-3), model)
-    >>> model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    Returns:
+        A Keras optimizer. Its `learning_rate` is the body's, and callbacks may set it.
+
+    References:
+        - Somasundaram et al., *Toward a First-Principles Update Geometry for the Language-Model
+          Head*, arXiv 2608.22253v2.
+
+    Examples:
+        >>> model = keras.Sequential(
+        ...     [keras.Input((8,)), keras.layers.Embedding(100, 16), keras.layers.Dense(100)]
+        ... )
+        >>> optimizer = hh.keras.with_paced_head(keras.optimizers.AdamW(1e-3), model)
+        >>> model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     """
     if keras.backend.backend() != "jax":
         raise RuntimeError(

@@ -26,7 +26,13 @@ _TOLERANCE = {FARTHEST: 1e-5, CLOSEST: 1e-3}
 
 
 class Pair(NamedTuple):
-    """The distance between rows `i` and `j`."""
+    """Two rows of a matrix, as `farthest_pair` and `closest_pair` return them.
+
+    Attributes:
+        distance: The Euclidean distance between them.
+        i: The lower of their indices.
+        j: The higher.
+    """
 
     distance: Array
     i: Array

@@ -11,7 +11,7 @@ from hilbert_head._tree.paths import Leaf
 from hilbert_head._tree.survey import PADDING, Survey, Verdict, fitting_axes
 
 KEEP_PLAIN = "no language-model head is being trained, so keep your plain optimizer"
-STACK = "A stack of heads needs jax.vmap, as docs/recipes.md shows"
+STACK = "A stack of heads needs jax.vmap, as docs/heads.md shows"
 
 
 def doubt(tree: Survey) -> str | None:

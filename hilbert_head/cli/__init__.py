@@ -4,6 +4,7 @@ import importlib
 import logging
 import sys
 
+from hilbert_head import __version__
 from hilbert_head.cli.files import InputError, PreemptedError, printable
 
 _COMMANDS = {
@@ -11,7 +12,7 @@ _COMMANDS = {
     "compare": ("train.commands", "Train with each head optimizer, and compare them."),
     "inspect": ("audit.command", "Show the geometry of a checkpoint's head."),
 }
-_USAGE = "usage: hilbert-head COMMAND [--help]\n\n" + "\n".join(
+_USAGE = "usage: hilbert-head COMMAND [--help] | --version\n\n" + "\n".join(
     f"  {name:9}{summary}" for name, (_, summary) in _COMMANDS.items()
 )
 
@@ -35,17 +36,17 @@ def _quiet_storage() -> None:
 
 def main(args: list[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if args is None else args) or ["--help"]
-    if name in ("-h", "--help"):
-        print(_USAGE)
+    if name in ("-h", "--help", "--version"):
+        print(f"hilbert-head {__version__}" if name == "--version" else _USAGE)
         return 0
     if name not in _COMMANDS:
         return _fail(f"There is no command {name!r}. Choose from {', '.join(_COMMANDS)}.")
     try:
         module = importlib.import_module(f"hilbert_head.cli.{_COMMANDS[name][0]}")
-    except ModuleNotFoundError as error:
+    except Exception as error:  # Beside a JAX that is too new, Flax raises AttributeError.
         return _fail(
-            f"{error.name} is missing. The command line needs the cli extra: in a clone of the "
-            "project, run pip install '.[cli]'."
+            f"A dependency is missing, or does not fit another ({type(error).__name__}: {error}). "
+            "Install the cli extra: in a clone of the project, run pip install '.[cli]'."
         )
     _quiet_storage()
     try:

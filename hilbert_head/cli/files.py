@@ -28,7 +28,8 @@ class PreemptedError(InputError):
 
 
 class BinaryFileError(InputError):
-    """A file that is not text in any encoding."""
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} is not text. Save text as UTF-8, and token ids as .bin or .npy.")
 
 
 def _open_zstd(path: Path) -> Any:
@@ -38,10 +39,10 @@ def _open_zstd(path: Path) -> Any:
 
 
 _UNPACKERS: dict[bytes, Callable[[Path], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ": lzma.open,
-    b"\x28\xb5\x2f\xfd": _open_zstd,
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9]": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _open_zstd,  # A frame, or a skippable one.
 }
 
 
@@ -60,7 +61,7 @@ class _Unpacked(io.RawIOBase):
         self.path, self.size = path, 0
         with path.open("rb") as file:
             start = file.read(8)
-        unpack = next((f for magic, f in _UNPACKERS.items() if start.startswith(magic)), io.FileIO)
+        unpack = next((f for magic, f in _UNPACKERS.items() if re.match(magic, start)), io.FileIO)
         self.file = unpack(path)
 
     def readable(self) -> bool:
@@ -83,9 +84,7 @@ def _open(path: Path, errors: str) -> Iterator[TextIO]:
         signs = "[\0-\b]|\ufffd." if encoding.endswith("e") else "\0"
         text = start.decode(encoding, "replace").rstrip("\0")
         if re.search(signs, text) or (start and not start.strip(b"\0")):
-            raise BinaryFileError(
-                f"{path} is not text. Save text as UTF-8, and token ids as .bin or .npy."
-            )
+            raise BinaryFileError(path)
         yield io.TextIOWrapper(buffer, encoding, errors)
 
 
@@ -100,6 +99,10 @@ def open_text(path: Path) -> Iterator[TextIO]:
             line = 1
             while (text := stream.readline(1 << 16)) and "\ufffd" not in text:
                 line += text.endswith("\n")
+            while text and "\0" not in text.rstrip("\0"):
+                text = stream.read(1 << 16)
+            if text:  # No encoding of text has a zero character. A PDF's may come late.
+                raise BinaryFileError(path) from error
             encoding = stream.encoding.upper().removesuffix("-SIG")
         raise InputError(
             f"{path}, line {line}, is not valid {encoding}. Mend that line, or if the whole file "
@@ -148,6 +151,12 @@ def is_remote(path: object) -> bool:
     return "://" in str(path)
 
 
+def children(folder: Any) -> list[Any]:
+    """gcsfs lists a folder's marker object as the folder, or as a child of the same name."""
+    listed = set(folder.iterdir()) - {folder} if folder.is_dir() else ()
+    return sorted(x for x in listed if x.name != folder.name or x.exists())
+
+
 def absolute(path: Any) -> Any:
     """As Orbax wants it. Resolving a URL would put the working directory before it."""
     return path if is_remote(path) else path.resolve()
@@ -159,18 +168,16 @@ def cache_folder() -> Path:
 
 def write_whole(path: Any, content: bytes) -> None:
     """Replaces `path` in one step, so that a killed process leaves the old file or the new."""
-    if is_remote(path):  # A bucket shows no object until it is whole.
-        path.write_bytes(content)
-        return
     draft = Path(path).with_name(f".{path.name}.tmp")
     try:
+        if is_remote(path):  # A bucket shows no object until it is whole.
+            path.write_bytes(content)
+            return
         with draft.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-    except OSError as error:
+    except Exception as error:  # A bucket's client raises kinds that are no OSError.
         draft.unlink(missing_ok=True)
-        raise InputError(
-            f"Cannot write {path}: {error.strerror}. Put that right, and resume."
-        ) from error
+        raise InputError(f"Cannot write {path} ({error}). Put that right, and resume.") from error

@@ -8,7 +8,7 @@ import huggingface_hub
 from huggingface_hub import errors
 from tokenizers import Tokenizer
 
-from hilbert_head.cli.files import InputError, read_object, read_text
+from hilbert_head.cli.files import InputError, printable, read_object, read_text
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 
@@ -21,6 +21,10 @@ def _is_absent(error: Exception) -> bool:
     return isinstance(error, errors.EntryNotFoundError)
 
 
+def _inside(*levels: str | None) -> str:
+    return "/".join(filter(None, levels))
+
+
 class Home(NamedTuple):
     """A folder or a Hub repository, or a subfolder of either."""
 
@@ -29,27 +33,20 @@ class Home(NamedTuple):
     subfolder: str | None = None
 
     def __str__(self) -> str:
-        return self._inside(self.source, self.subfolder) + (
-            f"@{self.revision}" * bool(self.revision)
-        )
-
-    @staticmethod
-    def _inside(*levels: str | None) -> str:
-        return "/".join(filter(None, levels))
+        return _inside(self.source, self.subfolder) + f"@{self.revision}" * bool(self.revision)
 
     @property
     def folder(self) -> Path:
         return Path(self.source, self.subfolder or "").expanduser()
 
     def _is_cached(self, name: str) -> bool:
-        found = huggingface_hub.try_to_load_from_cache(
-            self.source, self._inside(self.subfolder, name), revision=self.revision
-        )
+        path = _inside(self.subfolder, name)
+        found = huggingface_hub.try_to_load_from_cache(self.source, path, revision=self.revision)
         return isinstance(found, str)
 
     def fetch(self, name: str, *, or_above: bool = False) -> Path | None:
         """The file `name`, or None if there is none. With `or_above`, outside the subfolder too."""
-        places = [self._inside(self.subfolder, name), *[name] * (or_above and bool(self.subfolder))]
+        places = [_inside(self.subfolder, name), *[name] * (or_above and bool(self.subfolder))]
         return next(filter(None, map(self._fetch, places)), None)
 
     def _fetch(self, name: str) -> Path | None:
@@ -63,9 +60,7 @@ class Home(NamedTuple):
             offline = isinstance(error, errors.LocalEntryNotFoundError)
             if offline and any(map(self._is_cached, (INDEX, SINGLE, "tokenizer.json"))):
                 if not name.endswith((INDEX, SINGLE)):
-                    print(
-                        f"Offline, and the cache has no {name} for {self.source}.", file=sys.stderr
-                    )
+                    print(printable(f"Offline, and the cache has no {name}."), file=sys.stderr)
                 return None
             raise InputError(
                 f"{self} is no local path, and the Hugging Face Hub did not serve it "

@@ -1,6 +1,9 @@
+from importlib.metadata import version
+
 import jax
 import pytest
 
+from hilbert_head import cli
 from hilbert_head.cli.files import InputError
 from hilbert_head.cli.train import config, mesh, step
 
@@ -28,6 +31,7 @@ def test_reads_as_people_save_it(tmp_path, suffix, encoding):
         ("a.toml", "clip = inf", "clip is inf"),
         ("a.toml", "steps = ", "Cannot parse"),
         ("a.yaml", "steps: 1\nsteps: 2", "'steps' is given twice"),
+        ("a.yaml", "steps: 1:30", "1:30"),
         ("a.yaml", "- 1", "Expected `object`"),
         ("a.ini", "", "format"),
         ("a.json", '{"data": ' + "[" * 200_000, "nested"),
@@ -81,3 +85,14 @@ def test_the_papers_parameter_counts(name, count):
     paper = config.load(f"paper-{name}")
     program = step.Program(paper, paper.vocab_size, mesh.build(config.Config(), jax.devices()[:1]))
     assert program.parameter_count == count
+
+
+@pytest.mark.parametrize("number", ["0100", "1_00", "0x64"])
+def test_a_yaml_number_is_never_octal(tmp_path, number):
+    (tmp_path / "a.yaml").write_text(f"steps: {number}")
+    assert config.load("a.yaml").steps == 100
+
+
+def test_the_version(capsys):
+    assert cli.main(["--version"]) == 0
+    assert capsys.readouterr().out.split() == ["hilbert-head", version("hilbert-head")]

@@ -1,6 +1,7 @@
 """Datasets as they are published: their formats, their folders and their tokenizers."""
 
 import bz2
+import csv
 import gzip
 import json
 import os
@@ -89,6 +90,9 @@ def chosen(names, *paths):
         # Source code and notes have no splits, and their READMEs are text like any other.
         ("README.md package.json test/test_a.py train.py words.csv", "", "", ""),
         ("README.md blood-test.txt diary.txt", "", "", ""),
+        ("dog-training.txt driving-test.txt shop.txt", "", "", ""),
+        ("extra.txt train.txt", "valid.txt", "", ""),
+        ("train/a.txt train/lorem_ipsum.txt", "valid/b.txt", "", "SHA256SUMS checksums.txt"),
     ],
 )
 def test_what_a_folder_is_trained_on(train, validation, test, others):
@@ -174,3 +178,82 @@ def test_a_title_above_a_header_is_named():
     write("a.csv", b"Monthly report\n" + CSV)
     with pytest.raises(InputError, match=r"Monthly report.*Remove any lines above"):
         load("a.csv")
+
+
+def documents(name):
+    sources = selection.select((name,), "text").splits["train"]
+    text = "".join("\0" if x is None else x for source in sources for x in source.pieces())
+    return text.split("\0")[:-1]
+
+
+@pytest.mark.parametrize("first", range(2**16 - 16, 2**16 - 8))
+@pytest.mark.parametrize("dump", [json.dumps, lambda rows: "".join(map(json.dumps, rows))])
+def test_json_on_one_line_is_read_wherever_its_records_end(first, dump):
+    texts = ["a" * first, "b" * 200_000, "c"]
+    write("set/a.json", dump([{"text": text} for text in texts]).encode())
+    write("set/index.json", b'[{"text": "d"}]')
+    assert documents("set") == [*texts, "d"]
+
+
+def test_a_json_array_takes_the_records_that_json_lines_take():
+    record = {"text": "a\ude00", "score": float("nan")}
+    write("a.jsonl", json.dumps(record).encode())
+    write("a.json", json.dumps([record], indent=1).encode())
+    assert documents("a.json") == documents("a.jsonl") == ["a?"]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [['"It was dark.', "It rained.", 'So it ended."'], ['"Stop," she said.', '"Go."'], ['a "b" c']],
+)
+def test_a_quotation_mark_in_a_tsv_is_text_unless_the_file_is_quoted(texts):
+    lines = "".join(f"{i}\t{text}\n" for i, text in enumerate(texts))
+    assert documents(write("plain.tsv", f"id\ttext\n{lines}".encode())) == texts
+    for wanted in (texts, [*texts, "two\nlines"]):
+        with open("quoted.tsv", "w", newline="") as file:
+            csv.writer(file, delimiter="\t").writerows([("id", "text"), *enumerate(wanted)])
+        assert documents("quoted.tsv") == wanted
+
+
+def test_zstandard_may_start_with_a_skippable_frame():
+    write("a.jsonl.zst", b"\x50\x2a\x4d\x18\4\0\0\0size" + FORMATS["a.jsonl.zst"])
+    assert documents("a.jsonl.zst") == DOCUMENTS
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("weights.npy", b"\x93NUMPY\1\0"),
+        ("model.bin", bytes(64)),
+        ("paper.pdf", b"%PDF-1.4\n%\xe2\xe3\n" + b"<< /Type /Page >>\n" * 9000 + b"\0\1\xff"),
+    ],
+    ids=["npy", "bin", "pdf"],
+)
+def test_a_binary_file_among_source_code_is_left_out_by_name(name, content, capsys):
+    write(f"code/{name}", content)
+    load(os.path.dirname(write("code/a.py", b"x = 1\n" * 200)))
+    assert f"Left out, as not text: 'code/{name}'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("b.csv", b"Export of May\n" + CSV),
+        ("b.json", b'[{"body": "b"}]'),
+        ("b.json", b'{"data": [{"text": "b"}]}'),
+        ("b.json", b'{"body": "b"}\n{"body": "c"}'),
+    ],
+)
+def test_a_table_that_cannot_be_read_is_not_taken_for_metadata(name, content):
+    write("set/a.csv", CSV)
+    write(f"set/{name}", content)
+    with pytest.raises(InputError, match=name):
+        documents("set")
+
+
+def test_a_word_too_long_for_the_bpe_is_cut_for_its_training_only():
+    text = "".join(np.random.default_rng(0).choice(list("ACGT"), 5000))
+    corpus = load(write("dna.txt", text.encode()))
+    assert corpus.tokenizer.decode(tokens(corpus).tolist()) == text
+    runs = load(write("run.txt", b"a" * 2**15), context=1).tokenizer.get_vocab()
+    assert max(map(len, runs)) == 1024

@@ -115,6 +115,11 @@ def test_shards(content, options, name):
     np.testing.assert_array_equal(tokens(corpus), IDS)
 
 
+def test_text_is_read_as_byte_tokens_when_the_dtype_says_so():
+    corpus = load(write("a.bin", TEXT.encode()), token_dtype="uint8", vocab_size=256)
+    assert tokens(corpus).tobytes() == TEXT.encode()
+
+
 def test_a_folder_of_shards_with_one_named_for_validation():
     write("shards/web_train_1.bin", with_header(IDS[:900]))
     write("shards/web_train_2.bin", b"")
@@ -157,6 +162,7 @@ def test_an_epoch_repeats_nothing_and_follows_the_seed():
         ("a.jsonl", b"[" * 200_000, "line 1"),
         ("a.json", b"[" * 200_000, "nested past"),
         ("a.json", b'[{"text": "a"}, {"te', "as json"),
+        ("a.json", b'[{"text": "a"}', "record 2 is damaged"),
         ("a.json", b'{"text": ["a", "b"]}', "--text-column"),
         ("a.csv", b"id,body\n1,a", "['id', 'body']"),
         ("a.csv", b"id,text\n1,a, b", "line 2 has 3 fields"),

@@ -108,8 +108,8 @@ def test_refusals(refusal):
         "headless.safetensors --tensor nope": "up_proj.weight' (96, 24)",
         "quantised.safetensors": "quantised",
         "cut.safetensors": "not a whole safetensors file",
-        "pickled": "never opened",
-        "pickled/pytorch_model.bin": "never opened",
+        "pickled": "are not read",
+        "pickled/pytorch_model.bin": "are not read",
         "wide.npy": "--vocab-axis",
         "vector.npy": "rank 2",
         "nan.npy": "not finite",
@@ -146,3 +146,37 @@ def test_a_hub_mirror_that_lacks_a_file_is_not_offline(status, monkeypatch, caps
     assert cli.main(["inspect", "owner/model", "--json"]) == (status != 404)
     printed = capsys.readouterr()
     assert "diameter" in printed.out if status == 404 else "did not serve it" in printed.err
+
+
+def test_names_are_escaped_in_the_plot_and_in_notes(capsys):
+    Path("m\x1b[31m").mkdir()
+    tensors = BODY | {"\x1b[31m.embed_tokens.weight": HEAD}
+    save_file(tensors, "m\x1b[31m/model.safetensors")
+    assert cli.main(["inspect", "m\x1b[31m", "--plot", "head.svg"]) == 0
+    out, notes = capsys.readouterr()
+    assert r"m\x1b[31m is tied" in notes
+    assert "\x1b" not in out + notes + Path("head.svg").read_text()
+
+
+def test_of_a_folder_of_safetensors_steps_the_last_is_taken(inspect):
+    for step in (500, 1000):
+        Path(f"out/checkpoint-{step}").mkdir(parents=True)
+        tensors = TABLE | {"lm_head.weight": HEAD * step}
+        save_file(tensors, f"out/checkpoint-{step}/model.safetensors")
+    assert inspect("out", "--json")["diameter"] == pytest.approx(1000 * ref.diameter(HEAD), 1e-4)
+
+
+def test_float64_heads_are_subtracted_before_they_are_rounded(inspect):
+    change = ref.wide(ref.gaussian(1100, 24, seed=2))
+    np.save("a.npy", ref.wide(HEAD))
+    np.save("b.npy", HEAD + 1e-9 * change)
+    found = inspect("a.npy", "b.npy", "--json")["diameter"]
+    assert found / 1e-9 == pytest.approx(ref.diameter(change), rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["model.weights.h5", "model.keras"])
+def test_a_keras_file_is_not_called_damaged(name, refusal):
+    Path(name).write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(99))
+    for source in (name, "."):
+        message = refusal("inspect", source)
+        assert "Keras files" in message and "again" not in message

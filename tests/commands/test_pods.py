@@ -1,21 +1,29 @@
 """What a cluster asks of the trainer: slices, Slurm, buckets, full disks and restarts."""
 
 import dataclasses
+import itertools
 import json
+import re
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
+from unittest import mock
 
 import freeze
 import fsspec
+import jax
 import numpy as np
 import pytest
 from etils import epath
 
 from hilbert_head import cli
+from hilbert_head.cli.audit import stores
 from hilbert_head.cli.files import InputError
-from hilbert_head.cli.train import config, hosts, lock, mesh
+from hilbert_head.cli.train import config, hosts, lock, loop, mesh
+from hilbert_head.cli.train.run_folder import RunFolder
 
 TINY = "--steps 2 --eval-batches 1 --context 8 --batch-size 2 --vocab-size 300 --mesh.data 1"
 TINY = f"{TINY} --model.layers 1 --model.width 8 --model.head-width 8 --head adamw".split()
@@ -47,13 +55,18 @@ def test_only_the_earliest_axes_cross_between_nodes(shape):
 
 @pytest.mark.parametrize(
     ("tasks", "visible", "devices"),
-    [(2, "0,1,2,3", [0, 1, 2, 3]), (8, "0,1,2,3", None), (8, "3", [0])],
+    [(2, "0,1,2,3", [0, 1, 2, 3]), (8, "0,1,2,3", [2]), (8, "3", [0])],
 )
-def test_a_slurm_task_takes_the_gpus_that_are_its_own(monkeypatch, tasks, visible, devices):
+@pytest.mark.parametrize("how", [{"detect": True}, {"coordinator": "127.0.0.1:1", "count": 2}])
+def test_a_slurm_task_takes_the_gpus_that_are_its_own(monkeypatch, tasks, visible, devices, how):
     monkeypatch.setenv("SLURM_NTASKS", str(tasks))
     monkeypatch.setenv("SLURM_STEP_NUM_NODES", "2")
+    monkeypatch.setenv("SLURM_LOCALID", "2")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert hosts.slurm_devices() == devices
+    with mock.patch.object(jax.distributed, "initialize", autospec=True) as initialize:
+        hosts.join(config.Hosts(**how))
+    args, keywords = initialize.call_args
+    assert devices == (args[3] if args else keywords["local_device_ids"])
 
 
 @pytest.fixture
@@ -68,7 +81,8 @@ def bucket(monkeypatch):
             return super()._strip_protocol(path.removeprefix("gs:/"))
 
         def listdir(self, path, detail=False):
-            return [x.removeprefix("/") for x in self.ls(path, detail=False)]
+            # As gcsfs lists the marker object of a folder that the Cloud Console made.
+            return [x.removeprefix("/") for x in (path, *self.ls(path, detail=False))]
 
         def info(self, path, **_):
             found = super().info(path)
@@ -81,6 +95,7 @@ def bucket(monkeypatch):
 
 def test_shards_and_a_run_in_a_bucket(bucket, refusal):
     (bucket / "set/a.bin").write_bytes(IDS.tobytes())
+    (bucket / "run").mkdir()
     command = ["train", *TINY, "--data", "gs://bucket/set", "--out", "gs://bucket/run"]
     assert cli.main([*command, "--checkpoint-every", "0"]) == 0
     assert json.loads((bucket / "run/metrics.jsonl").read_text())["step"] == 2
@@ -97,6 +112,61 @@ def test_a_bucket_is_leased_until_its_run_ends_or_falls_silent(bucket):
     (bucket / ".lock").write_text("0")
     with lock.hold(bucket):
         assert float((bucket / ".lock").read_text()) > 0
+
+
+def test_a_lease_outlives_an_error_of_the_buckets_client(bucket, monkeypatch):
+    writes, renewed = itertools.count(), threading.Event()
+
+    def write_bytes(*_):
+        if (write := next(writes)) == 1:
+            raise Exception("429")  # gcsfs's HttpError has no narrower base.
+        if write == 2:
+            renewed.set()
+
+    monkeypatch.setattr(lock, "_RENEWAL", 0.001)
+    monkeypatch.setattr(type(bucket), "write_bytes", write_bytes)
+    with lock.hold(bucket):
+        assert renewed.wait(30)
+
+
+def test_an_unfinished_step_in_a_bucket_is_not_inspected(bucket):
+    for name in ("5/params/_METADATA", "10/params/_METADATA"):
+        (bucket / "checkpoints" / name).write_text("{}")
+    for name in ("5", "5/params"):
+        (bucket / "checkpoints" / name / "commit_success.txt").write_text("")
+    assert stores.orbax_trees(bucket) == [bucket / "checkpoints/5/params"]
+    for name in ("10", "10/params"):
+        assert not stores.orbax_trees(bucket / "checkpoints" / name)
+
+
+def terminate_before(monkeypatch, owner, name):
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *x: signal.raise_signal(signal.SIGTERM) or original(*x))
+
+
+def test_sigterm_during_a_heads_last_save_stops_a_comparison(tiny, monkeypatch):
+    terminate_before(monkeypatch, RunFolder, "save")
+    assert cli.main(["compare", *tiny, "--heads", "adamw", "rownorm"]) == 143
+    assert Path("run/adamw/checkpoints/2").is_dir() and not Path("run/rownorm").exists()
+
+
+def test_after_sigterm_the_step_is_saved_before_it_is_validated(tiny, monkeypatch):
+    terminate_before(monkeypatch, loop, "read_batch")
+    monkeypatch.setattr(loop, "_measure", mock.Mock(side_effect=KeyboardInterrupt))
+    assert cli.main(["train", *tiny, "--eval-every", "1"]) == 130
+    assert Path("run/checkpoints/1").is_dir()
+
+
+@pytest.mark.parametrize("command", ["train", "compare"])
+def test_resume_does_not_start_the_default_run_in_place_of_a_lost_one(command, refusal):
+    flags = "--out", "run", "--resume", "--mesh.fsdp", 2
+    assert "Repeat the command" in refusal(command, *flags)
+
+
+def test_a_dependency_that_fails_to_import_is_named(monkeypatch, refusal):
+    error = AttributeError("module 'jax' has no attribute 'x'")
+    monkeypatch.setattr(cli, "importlib", mock.Mock(**{"import_module.side_effect": error}))
+    assert re.search(r"does not fit.*'jax' has no.*pip install", refusal("train"))
 
 
 def test_a_failed_start_blocks_nothing_and_damage_is_named(tiny, refusal):
@@ -154,9 +224,9 @@ def test_a_full_disk_keeps_the_last_checkpoint(tiny):
     assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["1", "2"]
 
 
-def test_a_run_of_release_1_on_data_that_it_misread_says_so(refusal):
+def test_a_run_of_release_1_on_data_that_it_misread_points_to_the_changelog(refusal):
     shutil.copytree(freeze.RELEASES[0], ".", dirs_exist_ok=True)
     Path("corpus.json").write_text(json.dumps([{"text": Path("corpus.txt").read_text()[9:]}]))
     message = refusal("train", "--out", "run", "--resume", "--data", "corpus.json")
-    assert "release 1 read them wrongly" in message
+    assert "CHANGELOG.md" in message
     assert config.load("run/config.json").data == ("corpus.txt",)

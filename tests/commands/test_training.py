@@ -177,9 +177,7 @@ def test_a_diverged_run_keeps_its_checkpoint_and_resumes_on_another_mesh(home, p
         return optax.chain(optimizer.head_optimizer(settings), fault)
 
     settings = replace(plain.program.config, out="broken")
-    with pytest.raises(
-        loop.DivergedError, match=r"nan at step 15\. The checkpoint of step 10 is kept"
-    ):
+    with pytest.raises(loop.DivergedError, match=r"nan at step 15\. Step 10 is kept"):
         loop.train(settings, head=breaks)
     assert np.isfinite(stored_rows("broken")).all()
 

@@ -18,6 +18,7 @@ import reference as ref
 from flax import traverse_util
 
 import hilbert_head as hh
+from benchmarks.finetune import protocol
 from hilbert_head.cli.train import commands, config
 
 ROOT = Path(__file__).parents[2]
@@ -25,7 +26,7 @@ PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
 FUNCTIONS = [name for name in hh.__all__ if name.islower()]
 HEAD = jnp.asarray(ref.small().T)
 BODY = {"embed/embedding": HEAD.T, "mlp/kernel": HEAD[:, :32], "norm/scale": HEAD[:, 0]}
-_FOR_768 = {"limited": 2, "paced": 2, "tx": 1.5}  # The bound, in units of √768 times the rate.
+BOUND, BOUND_AT_768 = 2 * 16**0.5 * 3e-3, 2 * 768**0.5 * 3e-3
 MODEL = BODY | {"lm_head/kernel": HEAD}
 
 
@@ -52,18 +53,20 @@ def first_step(tx, flat):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_docstrings_describe_every_argument(name):
-    described = re.findall(
-        r"^ {4}(\w+): ", inspect.getdoc(getattr(hh, name)).split("Args:")[1], re.M
-    )
-    assert set(inspect.signature(getattr(hh, name)).parameters) <= set(described)
+def test_docstrings_describe_every_argument_and_the_result(name):
+    arguments, _ = inspect.getdoc(getattr(hh, name)).split("Args:")[1].split("Returns:")
+    described = re.findall(r"^ {4}(\w+): ", arguments, re.M)
+    assert set(inspect.signature(getattr(hh, name)).parameters) == set(described)
 
 
 @pytest.mark.parametrize("name", sorted(set(hh.__all__) - set(FUNCTIONS)))
-def test_the_manual_has_every_class_and_field(name):
-    page = (ROOT / "docs" / ("state.md" if name.endswith("State") else "api.md")).read_text()
-    fields = r"\W+(and\W+)?".join(getattr(hh, name)._fields)
-    assert re.search(rf"`{name}`.* `{fields}`", page)
+def test_every_class_and_field_is_described(name):
+    kind = getattr(hh, name)
+    if name.endswith("State"):
+        fields = r"\W+".join(kind._fields)
+        assert re.search(rf"`{name}`.* `{fields}`", (ROOT / "docs/state.md").read_text())
+    else:
+        assert tuple(re.findall(r"^ {4}(\w+): ", inspect.getdoc(kind), re.M)) == kind._fields
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -71,19 +74,15 @@ def test_docstrings(name):
     names = {"hh": hh, "jax": jax, "jnp": jnp, "optax": optax}
     example = doctest.DocTestParser().get_doctest(getattr(hh, name).__doc__, names, name, None, 0)
     result = doctest.DocTestRunner().run(example)
-    assert not result.failed
-    assert result.attempted or name == "read_geometry"  # monitor_geometry's example shows it.
+    assert result.attempted and not result.failed
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_the_reference_has_every_name_and_default(name):
-    shown = re.search(rf"`{name}\((.*?)\)`", (ROOT / "docs/api.md").read_text())[1]
-    parameters = inspect.signature(getattr(hh, name)).parameters.values()
-    shared = ("vocab_axis", "vocab_size", "replicated")
-    documented = inspect.signature(eval(f"lambda {shown}: None")).parameters.values()
-    assert [(p.name, p.kind, p.default) for p in documented] == [
-        (p.name, p.kind, p.default) for p in parameters if p.name not in shared
-    ]
+def test_the_overview_has_every_function():
+    assert set(FUNCTIONS) <= set(re.findall(r"`(\w+)`", (ROOT / "docs/api.md").read_text()))
+
+
+def test_the_changelog_starts_with_this_version():
+    assert re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.M)[1] == hh.__version__
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
@@ -107,38 +106,73 @@ def test_pages_run_and_their_links_and_commands_hold(path, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "variable", "model", "head"),
+    ("name", "variable", "bound"),
     [
-        ("README.md", "tx", MODEL, "lm_head/kernel"),
-        ("docs/api.md", "limited", MODEL, "lm_head/kernel"),
-        ("docs/api.md", "paced", MODEL, "lm_head/kernel"),
-        ("docs/api.md", "tx", MODEL, "lm_head/kernel"),
-        ("docs/recipes.md", "with_muon", MODEL, "lm_head/kernel"),
-        ("docs/recipes.md", "tx", MODEL, "lm_head/kernel"),
-        ("docs/recipes.md", "logged", MODEL, "lm_head/kernel"),
-        ("docs/recipes.md", "after_muon", MODEL, "lm_head/kernel"),
-        ("docs/recipes.md", "named", BODY | {"readout": HEAD}, "readout"),
-        ("docs/recipes.md", "tied", BODY, "embed/embedding"),
+        ("README.md", "tx", BOUND),
+        ("README.md", "chained", 0.75 * BOUND_AT_768),
+        ("docs/pretraining.md", "tx", BOUND),
+        ("docs/pretraining.md", "with_sinkhorn", 0.18 * BOUND),
+        ("docs/pretraining.md", "with_muon", BOUND),
+        ("docs/pretraining.md", "like_paced", BOUND_AT_768),
+        ("docs/pretraining.md", "like_hilbert", 0.75 * BOUND_AT_768),
+        ("docs/pretraining.md", "after_muon", 0.75 * BOUND_AT_768),
+        ("docs/bound.md", "monitored", BOUND),
+        ("docs/bound.md", "logged", BOUND),
     ],
 )
-def test_each_optimizer_bounds_its_head(name, variable, model, head):
-    step = first_step(getattr(page(name), variable), model)[head]
-    factor = _FOR_768[variable] if name == "docs/api.md" else 1.5 * (variable == "after_muon")
-    rate = 3e-3 * (factor * 768**0.5 or 2 * 16**0.5)
-    least = 2 * 3e-3 if variable == "limited" else rate / 2  # AdamW's own step fits.
-    assert least < ref.diameter(step if variable == "tied" else step.T) <= rate
+def test_each_optimizer_bounds_its_head(name, variable, bound):
+    step = first_step(getattr(page(name), variable), MODEL)["lm_head/kernel"]
+    assert bound / 2 < ref.diameter(step.T) <= bound
+
+
+def test_named_tied_and_stacked_heads():
+    heads = page("docs/heads.md")
+    stack = jnp.stack([HEAD, 1000 * HEAD[::-1]])
+    updates = [
+        first_step(heads.named, BODY | {"readout": HEAD})["readout"].T,
+        first_step(heads.tied, BODY)["embed/embedding"],
+        *first_step(heads.stacked, BODY | {"lm_head/kernel": stack})["lm_head/kernel"].mT,
+    ]
+    assert all(BOUND / 2 < ref.diameter(update) <= BOUND for update in updates)
+    for found, grad in zip(updates[2:], stack.mT, strict=True):
+        assert ref.error(found, *ref.paced([grad], 3e-3)) < 1e-4
+
+
+def test_the_log_line_is_the_one_shown(caplog):
+    with caplog.at_level("INFO", "hilbert_head"):
+        hh.with_paced_head(optax.adamw(3e-3), 3e-3).init(nested(MODEL))
+    assert blocks(ROOT / "docs/heads.md", "text") == [f"{caplog.messages[-1]}\n"]
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/fine-tuning.md"])
+def test_the_fine_tuning_recipe_is_the_studys(name):
+    arm = protocol.ARMS["recipe"]
+    tx = page(name).fine_tuning if name == "README.md" else page(name).tx
+    options = dict(arm.sweep[0].options) | {"carry": False, "clip": 8}
+    (wanted,) = ref.paced([HEAD.T], arm.factor * protocol.LEARNING_RATE, **options)
+    assert ref.error(first_step(tx, MODEL)["lm_head/kernel"].T, wanted) < 1e-4
+
+
+def test_nats_both_ways():
+    recipes, gain = page("docs/bound.md"), jnp.full(16, 2.0)
+
+    def worst_case(tx):  # The hidden state has the largest norm, and lies along the farthest pair.
+        return ref.diameter(first_step(tx, MODEL)["lm_head/kernel"].T) * 2 * 16**0.5
+
+    assert 0.9 < worst_case(recipes.monitored) / recipes.nats_per_step(3e-3, gain) <= 1
+    assert 0.009 < worst_case(recipes.within_budget(optax.adamw(3e-3), 0.01, gain)) <= 0.01
 
 
 def test_muon_gets_the_stacked_kernels():
     stacked = {"layers/mlp/kernel": jnp.stack([HEAD[:, :32], 1000 * HEAD[:, 32:64]])}
-    step = first_step(page("docs/recipes.md").with_muon, MODEL | stacked)["layers/mlp/kernel"]
+    step = first_step(page("docs/pretraining.md").with_muon, MODEL | stacked)["layers/mlp/kernel"]
     for layer, grad in zip(step, stacked["layers/mlp/kernel"], strict=True):
         wanted = ref.unit(ref.newton_schulz(grad).reshape(1, -1))
         assert ref.error(-ref.unit(layer.reshape(1, -1)), wanted) < 0.02
 
 
 def test_the_bias_recipe():
-    step = first_step(page("docs/recipes.md").with_bias, MODEL | {"lm_head/bias": HEAD[0]})
+    step = first_step(page("docs/bound.md").with_bias, MODEL | {"lm_head/bias": HEAD[0]})
     assert 0.003 < ref.diameter(step["lm_head/bias"][:, None]) <= 0.004
 
 
@@ -146,20 +180,17 @@ def test_the_recipes_for_other_codebases_are_the_code_that_ran():
     scripts = "".join(path.read_text() for path in ROOT.glob("benchmarks/codebases/*.py"))
     assert [block in scripts for block in blocks(ROOT / "docs/codebases.md", "python")] == [
         True
-    ] * 3
+    ] * 5
 
 
 @pytest.mark.parametrize("model", [MODEL, BODY], ids=["untied", "tied"])
 def test_switching_from_adamw_keeps_the_body_the_schedule_and_the_row_rms(model):
     params, schedule = nested(model), optax.linear_schedule(1e-3, 0, 20)
-    body, tx = (
-        optax.adamw(schedule, b2=0.95),
-        hh.with_paced_head(optax.adamw(schedule, b2=0.95), schedule),
-    )
+    body = optax.adamw(schedule, b2=0.95)
     state = body.init(params)
     for _ in range(10):
         state = body.update(params, state, params)[1]
-    moved = page("docs/state.md").switch(tx, state, params, 0.95)
+    tx, moved = page("docs/pretraining.md").switch(body, schedule, state, params)
     chex.assert_trees_all_equal_shapes_and_dtypes(moved, tx.init(params))
     halved = jax.tree.map(lambda x: x / 2, params)
     step, unswitched = tx.update(halved, moved, params)[0], body.update(halved, state, params)[0]
@@ -168,6 +199,14 @@ def test_switching_from_adamw_keeps_the_body_the_schedule_and_the_row_rms(model)
     wanted = -ref.unit(HEAD.T) * 0.5 / (10.25 / 11) ** 0.5 * 16**0.5 * schedule(10)
     assert ref.error(rows, ref.centre(wanted) if model is MODEL else wanted) < 0.01
     chex.assert_trees_all_close(step, {key: unswitched[key] for key in step}, rtol=1e-5)
+
+
+def test_adding_tokens():
+    recipe, grown = page("docs/fine-tuning.md"), jnp.tile(HEAD, 2)
+    state = recipe.tx.update(nested(MODEL), recipe.tx.init(nested(MODEL)), nested(MODEL))[1]
+    params = nested(MODEL | {"lm_head/kernel": grown, "embed/embedding": grown.T})
+    state = recipe.tx.update(params, recipe.grow(recipe.tx, state, params), params)[1]
+    assert optax.tree.get(state, "PacedState").count == 2
 
 
 def test_the_sharded_example():

@@ -64,46 +64,34 @@ def _report(
 
 def _threshold(found: Sweep, near: float) -> float:
     # Where most rows are equal the median is 0, and the sweep cannot resolve distances that small.
-    return max(
-        near * float(np.median(found.radii)),
-        2e-3 * float(found.radii.max()),
-        1e-9 * (not found.radii.any()),
-    )
+    resolved = 2e-3 * float(found.radii.max()) or 1e-9
+    return max(near * float(np.median(found.radii)), resolved)
 
 
 def _text(report: Report, top: int) -> str:
-    def names(tokens: list[Report], separator: str = ", ") -> str:
-        shown = (
-            f"{t['id']}" + ("" if t["text"] is None else f" {t['text']!r}") for t in tokens[:top]
-        )
-        return separator.join(shown) + (", ..." if len(tokens) > top else "")
+    def name(token: Report) -> str:
+        return f"{token['id']}" + ("" if token["text"] is None else f" {token['text']!r}")
 
-    twins = report["near_duplicates"]
+    twins, moved = report["near_duplicates"], report.get("moved_most")
     lines = {
-        "Difference" if "moved_most" in report else "Source": " minus ".join(
-            report["sources"][::-1]
-        ),
+        "Difference" if moved else "Source": " minus ".join(report["sources"][::-1]),
         "Head": f"{report['tensor']}, {report['vocab_size']} tokens (axis {report['vocab_axis']}) "
         f"× {report['width']}"
         + (", tied to the input embedding" if report["tied"] else "")
         + (f", without {report['padding']} rows of padding" if report["padding"] else ""),
         "Diameter": f"{report['diameter']:.6g}",
     }
-    for key in ("farthest", "closest"):
-        if pair := report[key]:
-            a, b = (names([token]) for token in pair["tokens"])
-            lines[key.title()] = f"{pair['distance']:.6g} between {a} and {b}"
-    lines["Common row"] = (
-        f"{report['common_row_share']:.1%} of the squared norm, which softmax ignores"
-    )
-    lines["Near-duplicates"] = f"{twins['count']} rows within {twins['within']:.3g} of another" + (
-        f": {names(twins['tokens'])}" if twins["count"] else ""
-    )
-    if "moved_most" in report:
-        lines["Moved most"] = ", ".join(
-            f"{names([t])} ({t['distance']:.3g})" for t in report["moved_most"]
-        )
-    return "\n".join(f"{name:17}{printable(line)}" for name, line in lines.items())
+    for key in filter(report.get, ("farthest", "closest")):
+        pair = " and ".join(map(name, report[key]["tokens"]))
+        lines[key.title()] = f"{report[key]['distance']:.6g} between {pair}"
+    share = report["common_row_share"]
+    lines["Common row"] = f"{share:.1%} of the squared norm, which softmax ignores"
+    lines["Near-duplicates"] = f"{twins['count']} rows within {twins['within']:.3g} of another"
+    if shown := [*map(name, twins["tokens"][:top]), *["..."] * (twins["count"] > top)]:
+        lines["Near-duplicates"] += f": {', '.join(shown)}"
+    if moved:
+        lines["Moved most"] = ", ".join(f"{name(x)} ({x['distance']:.3g})" for x in moved)
+    return "\n".join(f"{title:17}{printable(line)}" for title, line in lines.items())
 
 
 def _plot(found: Sweep, report: Report, path: Path) -> None:
@@ -111,27 +99,18 @@ def _plot(found: Sweep, report: Report, path: Path) -> None:
     left, right = fig.subplots(1, 2)
     within = report["near_duplicates"]["within"]
     twins = found.nearest <= within
-    for chosen, color, label in (
-        (~twins, "#0072B2", "other rows"),
-        (twins, "#D55E00", "near-duplicates"),
-    ):
-        left.plot(
-            np.flatnonzero(chosen),
-            found.radii[chosen],
-            ".",
-            ms=2,
-            color=color,
-            label=label,
-            rasterized=True,
-        )
+    groups = {"other rows": (~twins, "#0072B2"), "near-duplicates": (twins, "#D55E00")}
+    for label, (chosen, color) in groups.items():
+        points = np.flatnonzero(chosen), found.radii[chosen]
+        left.plot(*points, ".", ms=2, color=color, label=label, rasterized=True)
     left.set(xlabel="Token id", ylabel="Distance from the mean row")
     left.legend(markerscale=4)
-    right.hist(
-        found.nearest[np.isfinite(found.nearest)], bins=80, log=len(twins) > 1, color="#0072B2"
-    )
+    nearest = found.nearest[np.isfinite(found.nearest)]
+    right.hist(nearest, bins=80, log=len(twins) > 1, color="#0072B2")
     right.axvline(within, color="#D55E00")
     right.set(xlabel="Distance to the nearest row", ylabel="Tokens")
-    fig.suptitle(f"{report['tensor']}: diameter {report['diameter']:.6g}", parse_math=False)
+    title = printable(f"{report['tensor']}: diameter {report['diameter']:.6g}")
+    fig.suptitle(title, parse_math=False)
     try:
         fig.savefig(path, dpi=100)
     except ValueError as error:
@@ -177,13 +156,12 @@ def _inspect(
         raise InputError(f"The folder of --plot {plot} does not exist. Create it first.")
     homes = [hub.Home(source, revision, subfolder)]
     if later or later_revision or later_subfolder:
-        homes.append(
-            hub.Home(later or source, later_revision or revision, later_subfolder or subfolder)
-        )
+        second = later or source, later_revision or revision, later_subfolder or subfolder
+        homes.append(hub.Home(*second))
     heads = [sources.load(home, tensor, vocab_axis, vocab_size) for home in homes]
     head = sources.difference(*heads) if len(heads) > 1 else heads[0]
     del heads
-    found = sweep(head.rows)
+    found = sweep(head.rows.astype(np.float32, copy=False))
     report = {"sources": list(map(str, homes))}
     report |= _report(head, found, near, top, moved=len(homes) > 1)
     text = json.dumps(report) if as_json else _text(report, top)

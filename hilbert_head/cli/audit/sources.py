@@ -12,11 +12,11 @@ from tokenizers import Tokenizer
 from hilbert_head.cli import hub
 from hilbert_head.cli.audit import stores
 from hilbert_head.cli.audit.identify import Identified, identify, setting
-from hilbert_head.cli.files import InputError, is_remote, map_npy
+from hilbert_head.cli.files import InputError, is_remote, map_npy, printable
 
 
 class StoredHead(NamedTuple):
-    rows: np.ndarray  # (V, d), float32, without padding.
+    rows: np.ndarray  # (V, d), in at least float32, without padding.
     tensor: str
     vocab_axis: int
     tied: bool
@@ -49,13 +49,12 @@ def _open(home: hub.Home, tensor: str | None) -> tuple[Identified, hub.Home | No
         raise InputError(f"{home.source} is a path, so it has no revision. Give a Hugging Face id.")
     remote = is_remote(home.source)
     if trees := stores.orbax_trees(epath.Path(str(home) if remote else path)):
-        runs = (
-            []
-            if remote
-            else [x for x in Path(trees[0]).resolve().parents[:3] if (x / "run.json").is_file()]
-        )
+        parents = [] if remote else Path(trees[0]).resolve().parents[:3]
+        runs = [x for x in parents if (x / "run.json").is_file()]
         found = identify(stores.orbax(trees), {}, str(home), tensor, compare=False)
         return found, hub.Home(str(runs[0])) if runs else None, {}
+    if not any(path.glob("*.safetensors*")) and (step := stores.last_step(path)):
+        return _open(hub.Home(str(step)), tensor)
     if (path / "run.json").is_file():
         raise InputError(f"{path} has no checkpoint. Train with --checkpoint-every above 0.")
     if not path.exists() and not _is_hub_id(home.source):
@@ -109,16 +108,15 @@ def load(
         vocab_size = _tokens(name, shape[axis], config if matrix.of_tokens else {}, tokenizer)
     if not 0 < vocab_size <= shape[axis]:
         raise InputError(f"{name} has {shape[axis]} rows. Give a --vocab-size from 1 to that.")
-    rows = np.ascontiguousarray(
-        (matrix.values.T if axis else matrix.values)[:vocab_size], "float32"
-    )
+    dtype = "float64" if matrix.values.dtype.itemsize > 4 else "float32"
+    rows = np.ascontiguousarray((matrix.values.T if axis else matrix.values)[:vocab_size], dtype)
     if len(bad := np.flatnonzero(~np.isfinite(rows).all(axis=1))):
         raise InputError(
             f"{len(bad)} rows of {name} are not finite, the first being token {bad[0]}. Inspect an "
             "earlier checkpoint."
         )
     if matrix.note:
-        print(matrix.note, file=sys.stderr)
+        print(printable(matrix.note), file=sys.stderr)
     padding = shape[axis] - vocab_size
     return StoredHead(rows, name, axis, matrix.tied, padding, tokenizer, config.get("model_type"))
 

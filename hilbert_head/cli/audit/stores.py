@@ -13,10 +13,11 @@ from etils import epath
 
 from hilbert_head._tree.paths import named_leaves
 from hilbert_head.cli import hub
-from hilbert_head.cli.files import InputError, absolute, read_object
+from hilbert_head.cli.files import InputError, absolute, children, is_remote, read_object
 
 _FLOATS = ("F16", "BF16", "F32", "F64", "float16", "bfloat16", "float32", "float64")
 _OPTIMIZER = r"(^|/)(opt_?state|optimizer_state|inner_states?|mu|nu|momentum|debt|trace)(/|$)"
+_NOT_READ = "Keras files, GGUF and pickled checkpoints are not read: convert those first."
 _DEEPEST = 4  # Folders from a job's down to a saved tree.
 
 
@@ -51,17 +52,11 @@ def _entries(path: Path) -> list[Entry]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            return [
-                Entry(
-                    k, tuple(s.get_shape()), s.get_dtype(), functools.partial(_read_tensor, path, k)
-                )
-                for k, s in slices.items()
-            ]
+            kinds = {name: (tuple(x.get_shape()), x.get_dtype()) for name, x in slices.items()}
+        return [Entry(k, *x, functools.partial(_read_tensor, path, k)) for k, x in kinds.items()]
     except safetensors.SafetensorError as error:
-        raise InputError(
-            f"{path} is not a whole safetensors file ({error}). Download it again; pickled "
-            "checkpoints are never opened, so convert those first."
-        ) from error
+        remedy = "Download it again." if path.suffix == ".safetensors" else _NOT_READ
+        raise InputError(f"{path} is not a whole safetensors file ({error}). {remedy}") from error
 
 
 def _places(index: Path) -> dict[str, str]:
@@ -101,10 +96,21 @@ def safetensors_model(home: hub.Home, tensor: str | None) -> Store:
     if files := sorted(home.folder.glob("*.safetensors")):
         entries = [entry for file in files for entry in _entries(file)]
         return Store(entries, {} if _lacks_shards(files) else None)
-    raise InputError(
-        f"{home} holds no safetensors file and no Orbax checkpoint. Check the name. Pickled "
-        "checkpoints are never opened: convert those first."
-    )
+    raise InputError(f"{home} holds no safetensors file or finished Orbax checkpoint. {_NOT_READ}")
+
+
+def _is_finished(folder: Any) -> bool:
+    """On a disk Orbax renames what it has finished. In a bucket it adds a file to it."""
+    if is_remote(folder):
+        return (folder / "commit_success.txt").exists()
+    return folder.is_dir() and "-tmp" not in folder.name
+
+
+def last_step(path: Any) -> Any:
+    """The finished folder in `path` with the highest number, such as `checkpoint-500`, or None."""
+    named = ((re.fullmatch(r"(?:\w+[_-])?(\d+)", x.name), x) for x in children(path))
+    steps = {int(match[1]): x for match, x in named if match and _is_finished(x)}
+    return steps[max(steps)] if steps else None
 
 
 def orbax_trees(path: epath.Path, depth: int = _DEEPEST) -> list[epath.Path]:
@@ -112,13 +118,10 @@ def orbax_trees(path: epath.Path, depth: int = _DEEPEST) -> list[epath.Path]:
     if not depth or not path.is_dir():
         return []
     if (path / "_METADATA").exists():
-        return [path]
-    folders = sorted(x for x in path.iterdir() if x.is_dir() and "-tmp" not in x.name)
-    steps = {int(m[1]): x for x in folders if (m := re.fullmatch(r"(?:\w+[_-])?(\d+)", x.name))}
-    inner = [steps[max(steps)]] if steps else [x for x in folders if x.name == "checkpoints"]
-    if inner:
-        return orbax_trees(inner[0], depth - 1)
-    return [folder for folder in folders if (folder / "_METADATA").exists()]
+        return [path] if not is_remote(path) or _is_finished(path) else []
+    if found := orbax_trees(last_step(path) or path / "checkpoints", depth - 1):
+        return found
+    return [x for x in children(path) if _is_finished(x) and (x / "_METADATA").exists()]
 
 
 def _orbax_entries(path: epath.Path, prefix: str) -> list[Entry]:

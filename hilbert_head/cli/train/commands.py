@@ -15,6 +15,7 @@ from hilbert_head.cli.files import InputError, read_object, write_whole
 from hilbert_head.cli.train import config as configs
 from hilbert_head.cli.train import data, hosts, lock, loop, report, run_folder
 from hilbert_head.cli.train.config import Config, HeadName
+from hilbert_head.cli.train.run_folder import fixed_settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +57,9 @@ def _parse(kind: Any, name: str, args: list[str]) -> tuple[Any, Config]:
         raise InputError("--data names no path. Give files or folders, or leave it out.")
     config = configs.build(command.settings, "the flags")
     configs.check_consistent(config)
+    described = config.data or fixed_settings(config) != fixed_settings(Config())
+    if known.resume and known.out and not (source or described):
+        raise InputError(f"{known.out} holds no run to resume. Repeat the command that began it.")
     return command, config
 
 

@@ -71,7 +71,7 @@ class AdamW(Section, frozen=True):
 
 
 class Paced(Section, frozen=True):
-    """hilbert_head.paced. The rate is in AdamW's units."""
+    """hilbert_head.paced. The learning rate is in AdamW's units."""
 
     learning_rate: Positive = 0.028
     clip: Positive | None = None
@@ -83,7 +83,7 @@ class Paced(Section, frozen=True):
 
 
 class Hilbert(Section, frozen=True):
-    """hilbert_head.hilbert. The rate is a step's diameter."""
+    """hilbert_head.hilbert. The learning rate is an update's diameter."""
 
     learning_rate: Positive = 0.28
     beta: Decay = 0.9
@@ -92,7 +92,7 @@ class Hilbert(Section, frozen=True):
 
 
 class RowNorm(Section, frozen=True):
-    """hilbert_head.rownorm. The rate is a row's length."""
+    """hilbert_head.rownorm. The learning rate is a row's norm."""
 
     learning_rate: Positive = 0.02
     beta: Decay = 0.95
@@ -100,7 +100,7 @@ class RowNorm(Section, frozen=True):
 
 
 class Sinkhorn(Section, frozen=True):
-    """hilbert_head.sinkhorn. The rate is in AdamW's units."""
+    """hilbert_head.sinkhorn. The learning rate is in AdamW's units."""
 
     learning_rate: Positive = 0.04
     beta: Decay = 0.95
@@ -158,7 +158,7 @@ class Config(Section, frozen=True):
     dtype: Literal["float32", "bfloat16"] = "float32"
     """Of the forward and backward pass. Parameters and optimizer state stay in float32."""
     warmup: Decay = 0.1
-    """The share of steps with a rising rate. A cosine then takes it to a tenth."""
+    """The share of steps with a rising learning rate. A cosine then takes it to a tenth."""
     clip: Positive = 1.0
     """The largest global gradient norm."""
     eval_every: Count = 50
@@ -217,11 +217,9 @@ def check_consistent(config: Config) -> None:
             f"{model.width}."
         )
     if config.paced.beta and not config.paced.carry:
-        raise InputError(
-            "paced.beta keeps its momentum in the debt. Make it 0, or set paced.carry."
-        )
+        raise InputError("paced.beta above 0 requires paced.carry. Make it 0, or set that.")
     if model.tied and config.head == "rownorm":
-        raise InputError("rownorm centres its step, so it cannot train a tied table. Use paced.")
+        raise InputError("rownorm centres its update, so it cannot train a tied head. Use paced.")
     if config.batch_size % config.accumulate:
         raise InputError(
             f"accumulate is {config.accumulate}. Make it divide batch_size, {config.batch_size}."
@@ -258,6 +256,12 @@ class _Yaml(yaml.SafeLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         _without_repeats([(key.value, None) for key, _ in node.value])
         return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 would read 0100 as octal, and 1:30 as 90.
+_Yaml.add_constructor(
+    "tag:yaml.org,2002:int", lambda _, x: int(x.value, 16 if "x" in x.value else 10)
+)
 
 
 def load(name: str | Path) -> Config:

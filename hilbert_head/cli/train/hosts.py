@@ -1,6 +1,7 @@
 """Starting on several hosts, and agreeing among them."""
 
 import contextlib
+import itertools
 import os
 import signal
 import threading
@@ -13,24 +14,25 @@ from jax.experimental import multihost_utils
 from hilbert_head.cli.files import InputError
 from hilbert_head.cli.train.config import Hosts
 
+_STEPS_TAKEN = itertools.count()  # JAX's hosts agree on one number, which must never go back.
+
 
 def slurm_devices() -> list[int] | None:
-    """All of a task's GPUs, unless it shares them. Left alone, JAX takes one for each task."""
+    """All of a task's GPUs if it has its node to itself, and otherwise one."""
     tasks, nodes = map(os.environ.get, ("SLURM_NTASKS", "SLURM_STEP_NUM_NODES"))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES")
-    if not tasks or not visible or "JAX_LOCAL_DEVICE_IDS" in os.environ:
+    if not (tasks and nodes and visible) or "JAX_LOCAL_DEVICE_IDS" in os.environ:
         return None
     count = len(visible.split(","))
-    return list(range(count)) if tasks == nodes or count == 1 else None
+    return list(range(count)) if tasks == nodes else [int(os.environ["SLURM_LOCALID"]) % count]
 
 
 def join(hosts: Hosts) -> None:
     if jax.distributed.is_initialized():
         return
     if hosts.coordinator:
-        jax.distributed.initialize(
-            hosts.coordinator, hosts.count, hosts.index, cluster_detection_method="deactivate"
-        )
+        place = hosts.coordinator, hosts.count, hosts.index, slurm_devices()
+        jax.distributed.initialize(*place, cluster_detection_method="deactivate")
     elif hosts.detect:
         try:
             jax.distributed.initialize(local_device_ids=slurm_devices())
@@ -55,16 +57,16 @@ def together() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def preemption() -> Iterator[Callable[[int], bool]]:
+def preemption() -> Iterator[Callable[[], bool]]:
     """A function to call after every step. After SIGTERM it is true, at one step for all hosts."""
     if jax.distributed.is_initialized():  # JAX then listens for the signal itself.
-        yield multihost_utils.reached_preemption_sync_point
+        yield lambda: multihost_utils.reached_preemption_sync_point(next(_STEPS_TAKEN))
     elif threading.current_thread() is not threading.main_thread():
-        yield lambda _: False
+        yield lambda: False
     else:
         told = threading.Event()
         before = signal.signal(signal.SIGTERM, lambda *_: told.set())
         try:
-            yield lambda _: told.is_set()
+            yield told.is_set
         finally:
             signal.signal(signal.SIGTERM, before)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import filelock
 from etils import epath
 
-from hilbert_head.cli.files import InputError, is_remote
+from hilbert_head.cli.files import InputError, is_remote, write_whole
 
 _RENEWAL, _LEASE = 20, 90  # Seconds.
 
@@ -20,13 +20,13 @@ def _lease(file: epath.Path) -> Iterator[None]:
         raise InputError(
             f"{file.parent} is in use by another run. If that one was killed, wait {left:.0f} s."
         )
-    file.write_text(str(time.time()))
+    write_whole(file, str(time.time()).encode())
     done = threading.Event()
 
     def renew() -> None:
         while not done.wait(_RENEWAL):
-            with contextlib.suppress(OSError):  # The next try is in good time.
-                file.write_text(str(time.time()))
+            with contextlib.suppress(InputError):  # The next try is in good time.
+                write_whole(file, str(time.time()).encode())
 
     (thread := threading.Thread(target=renew, daemon=True)).start()
     try:
@@ -34,7 +34,8 @@ def _lease(file: epath.Path) -> Iterator[None]:
     finally:
         done.set()
         thread.join()
-        file.unlink(missing_ok=True)
+        with contextlib.suppress(Exception):  # The lease runs out by itself.
+            file.unlink()
 
 
 def hold(folder: epath.Path) -> contextlib.AbstractContextManager:

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
 from etils import epath
 from jax import Array
 from tqdm.auto import tqdm
 
-from hilbert_head.cli.files import InputError, PreemptedError
+from hilbert_head.cli.files import InputError, PreemptedError, printable
 from hilbert_head.cli.train import data, hosts, mesh, optimizer, run_folder
 from hilbert_head.cli.train.config import Config, check_consistent
 from hilbert_head.cli.train.data import Corpus, Windows
@@ -58,9 +59,7 @@ def _measure(program: Program, windows: Windows, params: Any, head_step: Array) 
 
 def _require_finite(loss: float, step: int, folder: RunFolder) -> None:
     if not math.isfinite(loss):
-        kept = (
-            f"The checkpoint of step {folder.step} is kept" if folder.step else "No step was saved"
-        )
+        kept = f"Step {folder.step} is kept" if folder.step else "No step was saved"
         raise DivergedError(
             f"The loss is {loss} at step {step}. {kept} in {folder.path}. Lower the learning rates."
         )
@@ -87,11 +86,7 @@ def _require_memory(program: Program) -> None:
 
 
 def _run(
-    program: Program,
-    corpus: Corpus,
-    folder: RunFolder,
-    state: State,
-    preempted: Callable[[int], bool],
+    program: Program, corpus: Corpus, folder: RunFolder, state: State, preempted: Callable[[], bool]
 ) -> State:
     config, previous = program.config, None
     steps = range(folder.step + 1, config.steps + 1)
@@ -108,21 +103,23 @@ def _run(
             if previous is not None:
                 _require_finite(float(previous), step - 1, folder)
             previous, last = loss, step == config.steps
-            stop, every = preempted(step), config.checkpoint_every
+            stop, every = preempted(), config.checkpoint_every
             due = last or (every > 0 and step % every == 0)
-            save, record = every > 0 and (due or stop), due or step % config.eval_every == 0
-            # Every checkpoint is validated first, so none holds a broken model.
-            if save or record:
+            # Slurm kills a job 30 seconds after it warns it, which is too soon to validate first.
+            # The last step is the exception, since its record is the run's result.
+            if stop and every > 0 and not last:
+                _require_finite(float(loss + jax.jit(optax.tree.sum)(state.params)), step, folder)
+                folder.save(step, state)
+            if due or step % config.eval_every == 0:
                 measured = _measure(program, corpus.validation, state.params, head_step)
                 _require_finite(float(loss) + measured["val_loss"], step, folder)
-            if record:
                 tokens = step * config.batch_size * config.context
                 folder.add({"step": step, "tokens": tokens, "train_loss": float(loss)} | measured)
                 bar.set_postfix(val_loss=f"{measured['val_loss']:.4f}", refresh=False)
-            if save:
+            if due and every > 0 and folder.step < step:
                 folder.save(step, state)
             if stop:
-                kept = "It is saved: go on with --resume" if save else "checkpoint_every is 0"
+                kept = "It is saved: go on with --resume" if every else "checkpoint_every is 0"
                 raise PreemptedError(f"Told to stop after step {step}. {kept}.")
     return state
 
@@ -142,15 +139,15 @@ def train(
     corpus = corpus or data.load(config, run_folder.own_tokenizer(path))
     program = Program(config, corpus.vocab_size, devices, head)
     _require_memory(program)
-    with hosts.preemption() as preempted, RunFolder(path, config, corpus) as folder:
-        if jax.process_index() == 0:
-            epochs = config.steps * config.batch_size / len(corpus.train)
-            print(
-                f"{path}: {program.parameter_count:,} parameters, vocabulary {corpus.vocab_size}, "
-                f"{epochs:.2f} passes over the data",
-                file=sys.stderr,
-            )
-        state = folder.restore(program.abstract_state) if folder.step else program.init(config.seed)
-        return Result(
-            path, folder.records, program, _run(program, corpus, folder, state, preempted)
-        )
+    with hosts.preemption() as preempted:
+        with RunFolder(path, config, corpus) as folder:
+            if jax.process_index() == 0:
+                epochs = config.steps * config.batch_size / len(corpus.train)
+                size = f"{program.parameter_count:,} parameters, vocabulary {corpus.vocab_size}"
+                print(printable(f"{path}: {size}, {epochs:.2f} epochs"), file=sys.stderr)
+            abstract = program.abstract_state
+            state = folder.restore(abstract) if folder.step else program.init(config.seed)
+            state = _run(program, corpus, folder, state, preempted)
+        if preempted():  # During the last validation or save.
+            raise PreemptedError(f"Told to stop as {path} finished. Go on with --resume.")
+    return Result(path, folder.records, program, state)

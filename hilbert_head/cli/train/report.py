@@ -17,7 +17,7 @@ COLORS = {
 }
 _COLUMNS = {
     "val_loss": "Validation loss",
-    "step_diameter": "Step diameter",
+    "step_diameter": "Update diameter",
     "closest_pair": "Closest pair",
     "hilbert_rms": "Hilbert RMS",
 }
@@ -25,7 +25,7 @@ _COLUMNS = {
 
 def table(config: Config, runs: dict[str, list[Record]]) -> str:
     """Markdown, with each run's last record."""
-    lines = [["Head", "Peak rate", *_COLUMNS.values()]]
+    lines = [["Head", "Peak learning rate", *_COLUMNS.values()]]
     for head, records in runs.items():
         loss, *geometry = (records[-1][key] for key in _COLUMNS)
         rate = getattr(config, head).learning_rate

@@ -13,23 +13,15 @@ import orbax.checkpoint as ocp
 from etils import epath
 from tokenizers import Tokenizer
 
-from hilbert_head.cli import hub
-from hilbert_head.cli.files import (
-    InputError,
-    absolute,
-    is_remote,
-    read_object,
-    read_text,
-    write_whole,
-)
+from hilbert_head.cli import files, hub
+from hilbert_head.cli.files import InputError, is_remote, read_object, read_text, write_whole
 from hilbert_head.cli.train import config as configs
 from hilbert_head.cli.train import hosts, lock
 from hilbert_head.cli.train.config import Config
 from hilbert_head.cli.train.data import Corpus, bucket
 from hilbert_head.cli.train.step import State
 
-FORMAT = 1
-_READER = 2  # Of data. Release 1 wrote none.
+FORMAT, _READER = 1, 3  # The versions of the folder, and of the rules that read its data.
 Record = dict[str, float]
 _RECORD_KEYS = {"step", "val_loss", "step_diameter", "closest_pair", "hilbert_rms"}
 _FILES = {"config.json", "run.json", "tokenizer.json", "metrics.jsonl", "compare.json"}
@@ -79,7 +71,7 @@ def read_records(folder: epath.Path) -> list[Record]:
 
 
 def _shown(folder: epath.Path) -> list[epath.Path]:
-    return [p for p in folder.iterdir() if not p.name.startswith(".")] if folder.exists() else []
+    return [path for path in files.children(folder) if not path.name.startswith(".")]
 
 
 def _holds_work(folder: epath.Path) -> bool:
@@ -121,6 +113,12 @@ def own_tokenizer(folder: epath.Path) -> Tokenizer | None:
     return None
 
 
+def fixed_settings(config: Config) -> dict[str, Any]:
+    """Those that a resumed run must keep. Other heads' sections are not among them."""
+    free = {*_FREE, *get_args(configs.HeadName)} - {config.head}
+    return {k: x for k, x in configs.flatten(config) if not free & {k, k.partition(".")[0]}}
+
+
 def _check_same_run(path: epath.Path, config: Config, facts: dict[str, Any]) -> None:
     if not (settings := stored(path, "config.json")):
         raise InputError(f"{path} holds files but no run. Give another --out.")
@@ -130,23 +128,15 @@ def _check_same_run(path: epath.Path, config: Config, facts: dict[str, Any]) -> 
     if old_facts["format"] > FORMAT:
         raise InputError(f"{path} was written by a newer hilbert_head. Upgrade to resume.")
     old = dict(configs.flatten(configs.load(settings)))
-    free = {*_FREE, *get_args(configs.HeadName)} - {config.head}  # Other heads' sections too.
-    for key, value in configs.flatten(config):
-        if value != old[key] and key not in free and key.partition(".")[0] not in free:
+    for key, value in fixed_settings(config).items():
+        if value != old[key]:
             raise InputError(
                 f"{path} ran with {key} = {old[key]}, not {value}. Resume with its own settings, "
                 "or give another --out."
             )
     if old_facts["data"] != facts["data"]:
-        misread = (
-            " If the files are unchanged, release 1 read them wrongly: it trained on READMEs, "
-            "held-out splits and the markup of .json and .csv files, skipped linked folders, and "
-            "guessed the end-of-text token."
-        )
-        raise InputError(
-            f"{path} ran on other data. Restore it, or give another --out."
-            + misread * ("reader" not in old_facts)
-        )
+        upgrade = " If it is unchanged, see CHANGELOG.md." * (old_facts.get("reader") != _READER)
+        raise InputError(f"{path} ran on other data. Restore it, or give another --out.{upgrade}")
 
 
 class RunFolder(contextlib.ExitStack):
@@ -161,10 +151,9 @@ class RunFolder(contextlib.ExitStack):
                     path.mkdir(parents=True, exist_ok=True)
                     stack.enter_context(lock.hold(path))
                     self._start(config, corpus)
+            folder = files.absolute(path) / "checkpoints"
             options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
-            self._checkpoints = ocp.CheckpointManager(
-                absolute(path) / "checkpoints", options=options
-            )
+            self._checkpoints = ocp.CheckpointManager(folder, options=options)
             stack.callback(self._finish)
             self.step: int = self._checkpoints.latest_step() or 0
             self.records = [record for record in read_records(path) if record["step"] <= self.step]

@@ -8,24 +8,24 @@ from pathlib import Path
 
 from etils import epath
 
-from hilbert_head.cli.files import InputError, cache_folder
+from hilbert_head.cli.files import InputError, cache_folder, children, printable
 
 
 def _copy(remote: epath.Path, local: Path) -> None:
     if remote.is_dir():
-        children = {child.name: child for child in remote.iterdir()}
+        names = {child.name for child in children(remote)}
         local.mkdir(parents=True, exist_ok=True)
         for old in local.iterdir():
-            if old.name not in children and not old.name.startswith("."):
+            if old.name not in names and not old.name.startswith("."):
                 shutil.rmtree(old) if old.is_dir() else old.unlink()
-        for name, child in children.items():
-            _copy(child, local / name)
+        for name in sorted(names):
+            _copy(remote / name, local / name)
         return
     facts = remote.stat()
     stamp = int(facts.mtime or 0)
     if local.is_file() and (local.stat().st_size, local.stat().st_mtime) == (facts.length, stamp):
         return
-    print(f"Copying {remote} to {local}", file=sys.stderr)
+    print(printable(f"Copying {remote} to {local}"), file=sys.stderr)
     local.parent.mkdir(parents=True, exist_ok=True)
     draft = local.with_name(f".{os.getpid()}.tmp")
     try:

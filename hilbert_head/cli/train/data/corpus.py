@@ -35,10 +35,10 @@ class Corpus(NamedTuple):
         return digest.hexdigest()[:24]
 
 
-def _say(what: str, paths: list[Path]) -> None:
+def _say(what: str, paths: list[Path], most: int = 3) -> None:
     if paths:
-        names = ", ".join(repr(str(path).removeprefix(f"{Path.cwd()}/")) for path in paths[:3])
-        more = f" and {len(paths) - 3} more" * (len(paths) > 3)
+        names = ", ".join(repr(str(path).removeprefix(f"{Path.cwd()}/")) for path in paths[:most])
+        more = f" and {len(paths) - most} more" * (len(paths) > most)
         print(f"{what}: {names}{more}", file=sys.stderr)
 
 
@@ -64,7 +64,7 @@ def _choose(config: Config) -> tuple[list[Source], list[Source]]:
         _say("Validating on", [source.path for source in held])
     _say("Left out, as a held-out split", [source.path for xs in unused for source in xs])
     for reason, paths in left_out.items():
-        _say(f"Left out, as {reason}", paths)
+        _say(f"Left out, as {reason}", paths, len(paths) if reason == "metadata" else 3)
     return train, held
 
 

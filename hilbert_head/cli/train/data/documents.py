@@ -1,14 +1,14 @@
 """The text in a file, as a stream: plain, or the text column of JSON, CSV or Parquet."""
 
+import contextlib
 import csv
 import itertools
 import json
-import types
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-import ijson
 import pyarrow
 import pyarrow.parquet
 
@@ -16,19 +16,15 @@ from hilbert_head.cli.files import InputError, check_unpacked, open_text
 
 # In characters. A piece of a document runs on from the first length to the end of its line.
 _PIECE, _LONGEST_PIECE = 1 << 16, 1 << 18
-_LONGEST_RECORD, _DEEPEST_RECORD = 1 << 26, 100
-_LARGEST_ROW_GROUP = 1 << 32
-PACKED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+_LONGEST_RECORD, _LARGEST_ROW_GROUP = 1 << 26, 1 << 32
+_RECORD_START = re.compile(r"[^\s,\ufeff\0\x1a]")
+_PACKED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 Records = Iterator[tuple[str, Any]]  # Each with its place in the file.
-
-
-class NoTextError(InputError):
-    """A table without the text column."""
 
 
 def suffix(path: Path) -> str:
     """Of the file as it would be named once unpacked."""
-    return (path.with_suffix("") if path.suffix.lower() in PACKED else path).suffix.lower()
+    return (path.with_suffix("") if path.suffix.lower() in _PACKED else path).suffix.lower()
 
 
 def _lines(stream: TextIO) -> Iterator[str]:
@@ -47,27 +43,43 @@ def _json_lines(path: Path, column: str) -> Records:
                 raise ValueError(f"line {number} is not one JSON value ({error})") from error
 
 
-def _shallow(events: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    depth = 0
-    for event in events:
-        depth += event[0].startswith("start") - event[0].startswith("end")
-        if depth > _DEEPEST_RECORD:
-            raise ValueError(f"it is nested past the limit of {_DEEPEST_RECORD} levels")
-        yield event
-
-
 def _json(path: Path, column: str) -> Records:
     """An array of records, or records one after another."""
+    text, at, in_array, number, decode = "", 0, False, 1, json.JSONDecoder().raw_decode
     with open_text(path) as stream:
-        start = stream.read(_PIECE).lstrip()
-    if not start or start.partition("\n")[0].rstrip().endswith("}"):
-        yield from _json_lines(path, column)
-        return
+        while True:
+            at = start.start() if (start := _RECORD_START.search(text, at)) else len(text)
+            if text.startswith("]" if in_array else "[", at):
+                in_array, at = not in_array, at + 1
+                continue
+            try:
+                record, at = decode(text, at)
+            except RecursionError as error:
+                raise ValueError(f"record {number} is nested past the limit") from error
+            except json.JSONDecodeError as error:  # The record may go on past what was read.
+                more = stream.read(max(len(text) - at, _PIECE))
+                if not (more or start or in_array):
+                    return
+                if not more or len(text) - at > _LONGEST_RECORD:
+                    raise ValueError(f"record {number} is damaged, or past 64 MiB") from error
+                text, at = text[at:] + more, 0
+            else:
+                yield f"record {number}", record
+                number += 1
+
+
+def _quotes_fields(path: Path) -> bool:
+    """Some programs quote a TSV's fields as in CSV. To others a quotation mark is just text.
+
+    It is text if it breaks CSV's rules, or if quoting would join lines that are each a whole row.
+    """
     with open_text(path) as stream:
-        as_bytes = types.SimpleNamespace(read=lambda size: stream.read(size).encode())
-        events = _shallow(ijson.basic_parse(as_bytes, multiple_values=True))
-        records = ijson.items(ijson.parse(events), "item" if start[0] == "[" else "")
-        yield from ((f"record {number}", x) for number, x in enumerate(records, 1))
+        tabs = {line.count("\t") for line in _lines(stream) if line.strip()}
+    with open_text(path) as stream, contextlib.suppress(csv.Error):
+        rows = csv.reader(_lines(stream), delimiter="\t", strict=True)
+        joins = sum("\n" in field for row in rows for field in row)
+        return not joins or len(tabs) > 1 or tabs == {0}
+    return False
 
 
 def _csv(path: Path, column: str) -> Records:
@@ -78,14 +90,13 @@ def _csv(path: Path, column: str) -> Records:
         splits = {mark: next(csv.reader([header], delimiter=mark), []) for mark in ",;\t"}
         alone = "\t" if suffix(path) == ".tsv" else ","
         mark = max(splits, key=lambda mark: (len(splits[mark]), mark == alone))
-        rows = csv.reader(lines, delimiter=mark, strict=True)
+        quoted = mark != "\t" or header.startswith('"') or _quotes_fields(path)
+        rows = csv.reader(lines, delimiter=mark, quotechar='"' if quoted else None, strict=True)
         for row in (row for row in rows if "".join(row).strip()):
             place = f"line {rows.line_num + 1}"
-            yield place, dict(zip(splits[mark], row, strict=False))
-            if len(row) != len(splits[mark]):
-                raise ValueError(
-                    f"{place} has {len(row)} fields, and the header {len(splits[mark])}"
-                )
+            yield place, dict(zip(names := splits[mark], row, strict=False))
+            if len(row) != len(names):
+                raise ValueError(f"{place} has {len(row)} fields, and the header {len(names)}")
 
 
 def _parquet(path: Path, column: str) -> Records:
@@ -127,13 +138,13 @@ def _texts(path: Path, column: str) -> Iterator[str]:
                 remedy = "Name the right column with --text-column."
                 if TABLES[suffix(path)] is _csv:
                     remedy += " Remove any lines above the columns' names."
-                raise NoTextError(
+                raise InputError(
                     f'{path}, {place}, has no "{column}" that is a string, among '
                     f"{list(fields)[:8]!r:.200}. {remedy}"
                 )
             if text:  # JSON can spell half of a surrogate pair, which no tokenizer takes.
                 yield text.encode(errors="replace").decode().replace("\r\n", "\n")
-    except (ValueError, OSError, csv.Error, ijson.JSONError, pyarrow.ArrowException) as error:
+    except (ValueError, OSError, csv.Error, pyarrow.ArrowException) as error:
         reason = str(error).partition("\n")[0].rstrip(".")
         raise InputError(
             f"Cannot read {path} as {suffix(path)[1:]}: {reason:.200}. Mend it, or fetch it again."

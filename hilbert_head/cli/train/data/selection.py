@@ -1,19 +1,20 @@
 """Which of the named files are the corpus, and which of those are held out."""
 
+import contextlib
 import os
 import re
 import sysconfig
 from pathlib import Path
 from typing import NamedTuple
 
-from hilbert_head.cli.files import BinaryFileError, InputError, is_remote
+from hilbert_head.cli.files import BinaryFileError, InputError, is_remote, read_object, read_text
 from hilbert_head.cli.train.data import bucket, shards
-from hilbert_head.cli.train.data.documents import PACKED, TABLES, NoTextError, Source, suffix
+from hilbert_head.cli.train.data.documents import TABLES, Source, suffix
 
 _METADATA = re.compile(
-    r"(readme|licen[cs]e|citation|notice|changelog|\w*sums?)(\.(md|txt|rst|cff))?|merges\.txt"
-    r"|.*\.(metadata|index|idx|md5|sha\d+|crc|ya?ml)|(dataset_\w+|state|index|meta(data)?"
-    r"|\w*config|tokenizer|vocab|special_tokens_map|stats)\.json|_success",
+    r"(readme|licen[cs]e|citation|notice|changelog|(check|md5|sha\d*)_?sums?)(\.(md|txt|rst|cff))?"
+    r"|merges\.txt|.*\.(metadata|index|idx|md5|sha\d+|crc|ya?ml)|_success|(dataset_\w+|state"
+    r"|index|meta(data)?|\w*config|tokenizer|vocab|special_tokens_map|stats)\.json",
     re.IGNORECASE,
 )
 _SPLITS = {"train": "train(ing)?", "validation": "val(id|idation)?|dev", "test": "test(ing)?"}
@@ -50,46 +51,51 @@ def _walk(folder: Path) -> list[Path]:
     return sorted(found)
 
 
-def _split(path: Path, root: Path) -> str | None:
-    """The split that the file is named for, or else the nearest folder below `root`."""
+def _split(path: Path, root: Path) -> tuple[str | None, str]:
+    """The split that the file or its nearest folder is named for, and the rest of that name."""
     for level in reversed(path.absolute().relative_to(root).parts):
         for split, word in _SPLITS.items():
-            if re.search(rf"(?<![a-z])({word})(?![a-z])", level.lower()):
-                return split
-    return None
+            rest, found = re.subn(rf"(?<![a-z])({word})(?![a-z])", "", level.lower())
+            if found:
+                return split, re.sub(r"[\W\d_]", "", rest)
+    return None, ""
 
 
-def _is_table(path: Path, column: str, *, if_damaged: bool) -> bool:
-    if suffix(path) not in _ANY_USE or path.suffix.lower() in PACKED:
-        return True
-    try:
-        return Source(path, column).has_text()
-    except NoTextError:
-        return False
-    except InputError:
-        return if_damaged
+def _is_metadata(path: Path, column: str) -> bool:
+    """A file of a usual name, or a single JSON object. JSON with text at any depth is data."""
+    usual = bool(_METADATA.fullmatch(path.name))
+    if path.suffix.lower() == ".json":
+        with contextlib.suppress(InputError):
+            has_text = re.search(rf'(?i)"{re.escape(column)}"\s*:\s*"', read_text(path, 64))
+            return not has_text and (usual or read_object(path) is not None)
+    return usual
 
 
-def _size(files: list[Path]) -> int:
-    return sum(path.stat().st_size for path in files)
+def _has_rows(path: Path, column: str) -> bool:
+    with contextlib.suppress(InputError):
+        return suffix(path) not in _ANY_USE or Source(path, column).has_text()
+    return False
 
 
 def _dataset(files: list[Path], root: Path, column: str, *, named: bool) -> list[Path] | None:
     """The files that hold a dataset's rows, or None for plain text or source code."""
-    files = [path for path in files if not _METADATA.fullmatch(path.name)]
-    text = [p for p in files if suffix(p) not in TABLES and not shards.is_shard(p)]
-    others = [path for path in files if suffix(path) in TABLES or shards.is_shard(path)]
-    rows = [path for path in others if _is_table(path, column, if_damaged=not text)]
-    if not text:
-        return rows or others or None
-    prose = all(suffix(path) in _PROSE for path in text)
+    data = [path for path in files if not _is_metadata(path, column)]
+    text = [p for p in data if suffix(p) not in TABLES and not shards.is_shard(p)]
+    if not text:  # If JSON objects are all that there is, reading one says what it lacks.
+        return data or [path for path in files if suffix(path) == ".json"] or None
+    rows = sorted(path for path in set(data) - set(text) if _has_rows(path, column))
     if not rows:
-        plain = all(suffix(path) in _PLAIN for path in text)
-        return text if plain and len({_split(path, root) for path in text} - {None}) > 1 else None
-    if not prose and _size(text) > _size(rows):
+        # "wiki.train" and "wiki.test" are splits. "dog training" and "driving test" are titles.
+        names = {_split(path, root) for path in text}
+        splits, alike = {split for split, _ in names}, [rest for split, rest in names if split]
+        is_split = len(alike) > len(set(alike)) or (len(splits) > 1 and None not in splits)
+        return data if is_split and all(suffix(path) in _PLAIN for path in text) else None
+    prose = all(suffix(path) in _PROSE for path in text)
+    text_bytes, row_bytes = (sum(path.stat().st_size for path in part) for part in (text, rows))
+    if not prose and text_bytes > row_bytes:
         return None
     if named or (prose and all(suffix(path) in _LINES for path in rows)):
-        return sorted(text + rows, key={path: i for i, path in enumerate(files)}.__getitem__)
+        return data
     raise InputError(
         f"{root} mixes data files ({rows[0].name}) and other text ({text[0].name}), so it is "
         f"unclear which is the corpus. Name the files, as in --data folder/*{rows[0].suffix}."
@@ -102,34 +108,34 @@ def _select(files: list[Path], root: Path, column: str, into: Selection, *, name
 
     readable, containers = [], []
     for path in files:
+        index = named and suffix(path) in (".index", ".idx")  # A shell's * takes these too.
+        known = index or shards.is_shard(path) or suffix(path) in (".parquet", *_LINES)
         try:
             if not path.is_file():
                 leave("a broken link, or no file", path)
-            elif shards.is_shard(path) or suffix(path) in (".parquet", *_LINES):
+            elif known or Source(path, None).has_text():
                 readable.append(path)
-            elif not (named or Source(path, None).has_text()):
+            else:
                 leave("empty", path)
-            elif not named or suffix(path) in (".index", ".idx") or Source(path, None).has_text():
-                readable.append(path)
         except BinaryFileError:
             if named:
                 raise
             leave("not text", path)
             containers += [path] * (suffix(path) in _CONTAINERS)
-    if containers and all(_METADATA.fullmatch(path.name) for path in readable):
+    if containers and all(_is_metadata(path, column) for path in readable):
         raise InputError(
             f"Cannot read {containers[0]}, and the rest of {root} only describes it. Unpack it, or "
             "convert it to JSON lines or Parquet."
         )
     alone = named and len(files) == 1
     rows = readable if alone else _dataset(readable, root, column, named=named)
-    splits = {path: _split(path, root) if rows else None for path in rows or readable}
+    splits = {path: _split(path, root)[0] if rows else None for path in rows or readable}
     if named and len(set(splits.values())) == 1:  # The user chose this split.
         splits = dict.fromkeys(splits)
     for path in readable:
         if path not in splits:
             leave("metadata", path)
-        elif rows is None and suffix(path) == ".parquet":
+        elif rows is None and (suffix(path) == ".parquet" or (shards.is_shard(path) and not named)):
             leave("not text", path)
         else:
             table = suffix(path) in (TABLES if rows else _LINES)
@@ -161,7 +167,5 @@ def select(names: tuple[str, ...], column: str) -> Selection:
     for sources in found.splits.values():
         sources[:] = {x.path.resolve(): x for x in sorted(sources, key=place)}.values()
     if names and not any(found.splits.values()):
-        raise InputError(
-            f"{', '.join(names)} is empty. Give text, tables of text, or token shards."
-        )
+        raise InputError(f"{', '.join(names)} is empty. Give text, tables or token shards.")
     return found

@@ -102,7 +102,7 @@ def _doubt(start: bytes, words: list[int], tokens: _OnDisk) -> str | None:
     upper = 3 if tokens.dtype.itemsize == 2 and ids.max(initial=0) > 255 else 0
     if len(ids) > 16 and ids[1::2].max() <= upper < ids[::2].max():
         return f"every second token is nearly 0, so its ids seem wider than {tokens.dtype.name}"
-    if len(start) > 512 and min(start) > 8:
+    if tokens.dtype.itemsize > 1 and len(start) > 512 and min(start) > 8:
         return "it holds text, or one byte a token"
     return None
 

@@ -2,12 +2,12 @@
 
 import hashlib
 import json
+import re
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import filelock
 import numpy as np
@@ -23,12 +23,6 @@ _USUAL_ENDS = (END, "</s>", "<eos>", "<|end_of_text|>", "[SEP]")
 _BATCH = 1 << 19  # Characters encoded at a time.
 _BPE_SAMPLE = 1 << 25  # Characters that the BPE is trained on, at most.
 _CACHED = ("tokenizer.json", "train.bin", "validation.bin")
-
-
-class Tokenized(NamedTuple):
-    train: Shard
-    validation: Shard
-    tokenizer: Tokenizer
 
 
 def end_token(source: str, tokenizer: Tokenizer) -> str:
@@ -59,7 +53,8 @@ def _train_bpe(sources: list[Source], vocab_size: int) -> Tokenizer:
     def sample() -> Iterator[str]:
         left = _BPE_SAMPLE
         for piece in filter(None, _pieces(sources)):
-            yield piece
+            # Training takes time quadratic in the length of a word, such as a line of DNA.
+            yield from re.split(r"(\S{1024}|\s{1024})", piece)
             if (left := left - len(piece)) <= 0:
                 return
 
@@ -128,7 +123,7 @@ def _is_whole(folder: Path) -> bool:
 
 def tokenize(
     train: list[Source], validation: list[Source], tokenizer: Tokenizer | int, end: str
-) -> Tokenized:
+) -> tuple[Shard, Shard, Tokenizer]:
     """Encodes both groups, or finds them in the cache. A number is the size of a BPE to train."""
     recipe = str(tokenizer) if isinstance(tokenizer, int) else tokenizer.to_str()
     folder = cache_folder() / _key((train, validation), f"{end!r} {recipe}")
@@ -149,4 +144,4 @@ def tokenize(
     first, second = (
         Shard(str(folder / x), headerless(folder / x, _dtype(found))) for x in _CACHED[1:]
     )
-    return Tokenized(first, second, found)
+    return first, second, found
