@@ -3,19 +3,51 @@ PYTHON ?= python3
 VENVS ?= .venv
 CONSTRAINTS ?= constraints/tested.txt
 
-.PHONY: demo test lint
+OLDEST = VENVS=.venv-floors PYTHON=$(shell .ci/find-python 3.11 3.12) CONSTRAINTS=constraints/floors.txt
+NEWEST = VENVS=.venv-newest PYTHON=$(shell .ci/find-python 3.13 3.12)
+# What rests on another package's behaviour: Optax's wrappers, JAX's meshes, Flax's boxes, Keras's
+# internals, stored formats, and the libraries that read files.
+BY_VERSION = $(patsubst %,tests/library/test_%.py,contracts sharding frameworks keras released_library) \
+	$(patsubst %,tests/commands/test_%.py,config corpora data inspect released_commands)
+NUMERICS = $(patsubst %,tests/library/test_%.py,limit measurements optimizers paced pieces)
+
+.PHONY: demo docs lint test test-versions test-all venvs venv-oldest venv-newest
 demo: $(VENVS)/demo/ready
 	$(VENVS)/demo/bin/hilbert-head compare --config demo
 
 test: $(VENVS)/test/ready
 	$(VENVS)/test/bin/python -m pytest -q -n 2 $(TESTS)
 
+test-versions:
+	$(MAKE) test $(OLDEST) TESTS="$(BY_VERSION)"
+	$(MAKE) test $(NEWEST) TESTS="$(BY_VERSION)"
+
+# An empty XLA_FLAGS leaves XLA's optimisation on, as users have it.
+test-all:
+	$(MAKE) test TESTS=--all
+	$(MAKE) test $(OLDEST) TESTS="--all tests/library tests/commands --ignore=tests/commands/test_training.py"
+	XLA_FLAGS= $(MAKE) test $(NEWEST) TESTS="--all $(NUMERICS)"
+	$(MAKE) test $(NEWEST) TESTS="--all tests/library $(NUMERICS:%=--ignore=%)"
+
 lint: $(VENVS)/test/ready
 	$(VENVS)/test/bin/ruff check .
 	$(VENVS)/test/bin/ruff format --check .
 	$(VENVS)/test/bin/mypy
 
+docs: $(VENVS)/docs/ready
+	rm -rf build/pages
+	mkdir -p build/pages
+	cp -R *.md docs notebooks build/pages
+	$(VENVS)/docs/bin/mkdocs build
+
+venvs: $(VENVS)/test/ready venv-oldest venv-newest $(VENVS)/docs/ready
+venv-oldest:
+	$(MAKE) $(OLDEST) .venv-floors/test/ready
+venv-newest:
+	$(MAKE) $(NEWEST) .venv-newest/test/ready
+
 $(VENVS)/demo/ready: EXTRAS = cli
+$(VENVS)/docs/ready: EXTRAS = docs
 $(VENVS)/test/ready: EXTRAS = cli,keras,test,lint
 $(VENVS)/%/ready: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(@D)

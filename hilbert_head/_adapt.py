@@ -100,7 +100,7 @@ def _from_adam(
     if b2 is None:
         raise ValueError("Pass the old AdamW's b2, which is 0.999 unless you set it.")
     _options.number("b2", b2, below=1)
-    found = {}
+    found: Arrays = {}
     for path, second in zip(paths, seconds, strict=True):
         prefix, _, index = path.rpartition("row_rms/")
         nu, count = jnp.asarray(old[second[0]]), old[f"{second['state']}count"]

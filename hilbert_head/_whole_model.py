@@ -144,7 +144,8 @@ def with_paced_head(
         vocab_axis=vocab_axis, vocab_size=vocab_size, replicated=replicated,
     )  # fmt: skip
     # A bad option should raise now, and not at `init`.
-    paced(learning_rate, **given | {"center": center is None or center})
+    checked: dict[str, Any] = given | {"center": center is None or center}
+    paced(learning_rate, **checked)
     log_once = functools.cache(LOGGER.info)
 
     def routed(params: optax.Params, *, at_init: bool) -> Transformation:

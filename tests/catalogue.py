@@ -25,9 +25,17 @@ FACTORIES = {
     "rownorm": (hh.rownorm, {"learning_rate": 0.1}),
     "sinkhorn": (hh.sinkhorn, {"learning_rate": 0.1}),
 }
+# `make test` leaves these to `make test-all`. They are slow to compile, or close to another.
+_SLOW = {"separate_rows", "separate_exact", "diameter_exact", "monitor", "row_rms_floored"}
+_SLOW |= {"paced_no_carry", "paced_floored", "paced_monitored"}
+NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in _SLOW)) for name in FACTORIES]
 # Those whose matmuls differ between platforms, with the accelerators that they are also run as on.
 _EMULATED = [
-    pytest.param(name, marks=pytest.mark.as_on(platform), id=f"{name} as on {platform}")
+    pytest.param(
+        name,
+        marks=[pytest.mark.as_on(platform), pytest.mark.slow(but="paced as on cuda")],
+        id=f"{name} as on {platform}",
+    )
     for name, platform in [
         ("paced", "cuda"),
         ("paced", "tpu"),
@@ -37,7 +45,7 @@ _EMULATED = [
         ("newton_schulz", "tpu"),
     ]
 ]
-each = pytest.mark.parametrize("name", [*FACTORIES, *_EMULATED])
+each = pytest.mark.parametrize("name", [*NAMES, *_EMULATED])
 
 
 def make(name, **options):

@@ -1,4 +1,9 @@
+import atexit
+import gc
 import os
+import re
+import shutil
+import tempfile
 
 import jax
 import jax.experimental
@@ -9,10 +14,17 @@ from hypothesis import HealthCheck, settings
 
 from benchmarks import emulation
 
-# The suite's time is nearly all compilation, which these flags cut several times over. Set
-# XLA_FLAGS, even to nothing, to test fully optimised code, as .ci/run also does.
+# Half of the suite's time is compilation, which these flags cut several times over. Set XLA_FLAGS,
+# even to nothing, to test fully optimised code, as `make test-all` also does.
+_FLAGS = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 _OLD_EMITTER = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _OLD_EMITTER)
+os.environ.setdefault("XLA_FLAGS", _FLAGS + _OLD_EMITTER)
+# Tests and workers share what they compile. Workers inherit the folder, and each run starts empty.
+if "TESTS_COMPILED" not in os.environ:
+    os.environ["TESTS_COMPILED"] = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, os.environ["TESTS_COMPILED"], ignore_errors=True)
+jax.config.update("jax_compilation_cache_dir", os.environ["TESTS_COMPILED"])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 os.environ["KERAS_BACKEND"] = "jax"
 if not hasattr(jax, "enable_x64"):
     jax.enable_x64 = jax.experimental.enable_x64
@@ -28,6 +40,26 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run the cases marked as slow too")
+
+
+def is_quick(item):
+    case = item.name.partition("[")[2].removesuffix("]")
+    return all(
+        re.search(mark.kwargs.get("but", "(?!)"), case) for mark in item.iter_markers("slow")
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
+        items[:] = filter(is_quick, items)
+    # Tracing makes so many objects that Python's collector would take a tenth of the time.
+    gc.freeze()
+    gc.set_threshold(200_000)
 
 
 def pytest_runtest_setup(item):

@@ -1,4 +1,4 @@
-"""The study's figure: loss against the widest step."""
+"""The study's figure: loss against the largest update diameter."""
 
 import contextlib
 
@@ -45,7 +45,7 @@ def draw(study: Study) -> None:
         ax.tick_params(labelbottom=True)
     for ax in axes[len(points) :]:
         ax.remove()
-    fig.supxlabel("Widest step of the run, as a share of tuned AdamW's", size=10)
+    fig.supxlabel("Largest update diameter of the run, as a share of tuned AdamW's", size=10)
     fig.supylabel("Loss against tuned AdamW, nats", size=10)
     fig.legend(
         handles.values(), handles, loc="outside upper center", ncols=4, frameon=False, fontsize=9

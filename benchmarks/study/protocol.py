@@ -156,9 +156,9 @@ LONG_RUN = {"batch-long": _by_batch("4k, 2,000 steps", 0.056, 4096, steps=2000)}
 # What the bound is tried against, in the code setting, with global clipping and without.
 FAILURES = {
     "none": "Nothing",
-    "rate-3": "3 × the head's rate",
-    "rate-10": "10 × the head's rate",
-    "rate-30": "30 × the head's rate",
+    "rate-3": "3 × the head's learning rate",
+    "rate-10": "10 × the head's learning rate",
+    "rate-30": "30 × the head's learning rate",
     "burst": "Four batches of one rare token",
     "switch": "Prose from mid-run",
     "new-tokens": "64 new tokens from mid-run",

@@ -9,7 +9,8 @@ from benchmarks.study import protocol
 from benchmarks.study.report import paired, print_rows, values
 from benchmarks.study.study import Study
 
-_COLUMNS = ["Options", "Loss", "Against {}", "On rare tokens", "Widest step", "Largest Hilbert RMS"]
+_COLUMNS = ["Options", "Loss", "Against {}", "On rare tokens"]
+_COLUMNS += ["Largest update diameter", "Largest Hilbert RMS"]
 
 
 def _arms(study: Study, name: str, arms: dict[str, protocol.Arm], base: str, title: str) -> None:
@@ -53,7 +54,7 @@ def summary(study: Study) -> None:
         ]
 
     header = ["Setting", "`paced` against tuned AdamW", "Evaluation's standard error"]
-    header += ["Widest step, times narrower", "`carry=False` against `paced`"]
+    header += ["Largest diameter, times smaller", "`carry=False` against `paced`"]
     names = [name for name in protocol.SETTINGS if name != "large" or study.shards or study.stored]
     print_rows(
         header, ((study.settings[name].title, lambda name=name: row(name)) for name in names)
@@ -67,7 +68,7 @@ def rates(study: Study) -> None:
         return [f"{study.at_rate(name, arm, factor)['loss']:.3f}" for factor in factors]
 
     print_rows(
-        ["Loss on the tuning text", *(f"{factor} × AdamW's rate" for factor in factors)],
+        ["Loss on the tuning text", *(f"{factor} × AdamW's" for factor in factors)],
         (
             (f"{study.settings[name].title}, {title}", functools.partial(row, name, arm))
             for name in ("code", "wide")

@@ -194,6 +194,7 @@ def test_a_comparison_resumes_with_its_own_heads(tiny):
         Path("run/compare.json").unlink()
 
 
+@pytest.mark.slow
 def test_a_comparison_that_release_1_left_unfinished_goes_on_with_its_four_heads(tiny):
     assert cli.main(["compare", *tiny, "--heads", "hilbert", "rownorm", "adamw"]) == 0
     for name in ("compare.json", "table.md"):
@@ -208,6 +209,7 @@ def test_a_run_too_large_for_memory_is_refused_before_it_starts(tiny, refusal):
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_last_checkpoint(tiny):
     tiny = [*tiny, "--checkpoint-every", "1"]
     assert cli.main(["train", *tiny]) == 0

@@ -23,6 +23,7 @@ def test_flags_remain(release, monkeypatch):
         assert set(flags) <= set(freeze.flags(command))
 
 
+@pytest.mark.slow(but="defaults")
 @each
 @pytest.mark.parametrize("command", ["train --out run", freeze.RUN], ids=["stored", "defaults"])
 def test_a_run_resumes_to_the_same_end(release, command):

@@ -91,6 +91,7 @@ def plain(home):
     return loop.train(replace(config.load(home / "run.json"), out=str(home / "plain")))
 
 
+@pytest.mark.slow
 def test_killed_runs_resume_bit_for_bit(home, unbroken):
     flags = "--hilbert.max-shift", "0.3", "--resume"
     # Before the first step, in the middle of a save, and between saves.
@@ -123,12 +124,14 @@ def wait_for(path, *jobs):
         time.sleep(0.001)
 
 
+@pytest.mark.slow
 def test_two_processes_match_one(home, plain):
     flags = *two_hosts(), "--mesh.fsdp", 2, "--mesh.tensor", 2
     finish(*(start(home, "run", *flags, "--hosts.index", i, devices=2) for i in range(2)))
     np.testing.assert_allclose(losses("run"), losses(plain.path), rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_sigterm_to_one_host_saves_one_step_on_all(home):
     flags = *two_hosts(), "--checkpoint-every", 100_000, "--steps", 100_000, "--mesh.fsdp", 2
     jobs = [start(home, "run", *flags, "--hosts.index", i) for i in range(2)]
@@ -144,6 +147,7 @@ def test_sigterm_to_one_host_saves_one_step_on_all(home):
     assert np.isfinite(stored_rows("run")).all()
 
 
+@pytest.mark.slow
 def test_a_live_run_keeps_its_folder_and_sigterm_loses_nothing(home, unbroken, refusal):
     job = start(home, "run", "--hilbert.max-shift", "0.3", "--checkpoint-every", 1000)
     try:
@@ -171,6 +175,7 @@ def test_each_device_reads_only_its_share(home):
     assert sorted(map(list, asked)) == [[i] for i in range(8, 16)]
 
 
+@pytest.mark.slow
 def test_a_diverged_run_keeps_its_checkpoint_and_resumes_on_another_mesh(home, plain):
     def breaks(settings):
         fault = optax.scale_by_schedule(lambda count: jnp.where(count == 14, jnp.nan, 1.0))
@@ -276,6 +281,7 @@ def test_the_loss_never_holds_all_logits():
     assert compiled.memory_analysis().temp_size_in_bytes < 64 * 64 * 50_000 * 4 / 3
 
 
+@pytest.mark.slow
 def test_compare(home, capsys, refusal):
     flags = (
         "--heads",
@@ -300,6 +306,7 @@ def test_compare(home, capsys, refusal):
     assert "not empty" in refusal("compare", "--config", home / "run.json", "--out", "all")
 
 
+@pytest.mark.slow(but="^untied")
 @pytest.mark.parametrize("tied", [[], ["--model.tied"]], ids=["untied", "tied"])
 def test_sinkhorn_trains_within_its_bound(home, tied):
     flags = ["--head", "sinkhorn", "--sinkhorn.learning-rate", "0.05", "--out", "run", *tied]
@@ -324,6 +331,7 @@ def test_an_unknown_head_is_an_error():
         optimizer.head_optimizer(replace(config.Config(), head="lion"))
 
 
+@pytest.mark.slow
 def test_a_run_resumes_whatever_the_other_heads_settings_are(home, refusal):
     command = ["train", "--config", str(home / "run.json"), "--out", "run", "--head", "paced"]
     command += ["--steps", "5", "--mesh.fsdp", "2", "--resume"]

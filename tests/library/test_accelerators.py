@@ -35,6 +35,7 @@ def test_three_passes_give_sixteen_bits(accelerator, name):
     assert 2.0**-22 < ref.error(getattr(_matmul, name)(x, x.T), ref.wide(x) @ x.T) < 2.0**-15
 
 
+@pytest.mark.slow(but="128|cuda-768")
 @pytest.mark.parametrize(("width", "axis"), [(128, 0), (768, 1), (1024, 0)])
 def test_paced_keeps_the_formula_the_descent_and_the_bound(accelerator, width, axis):
     grads = ref.bursts(ref.widened(width), 10 if width == 128 else 3)
@@ -45,6 +46,7 @@ def test_paced_keeps_the_formula_the_descent_and_the_bound(accelerator, width, a
         assert ref.diameter(update) <= 0.2 * width**0.5
 
 
+@pytest.mark.slow(but="cuda-0|tpu-1")
 @pytest.mark.parametrize("axis", [0, 1])
 def test_the_gram_matrix_and_its_inverse_root(accelerator, axis):
     x = np.tile(ref.widened(256), (20, 1))  # Two and a half blocks, which all differ.
@@ -60,6 +62,7 @@ def test_the_gram_matrix_and_its_inverse_root(accelerator, axis):
     assert ref.error(state.preconditioner[0], wanted) < 3e-4
 
 
+@pytest.mark.slow(but="tpu-0")
 @pytest.mark.parametrize("axis", [0, 1])
 def test_newton_schulz_keeps_the_formula(accelerator, axis):
     x = ref.widened(768)
@@ -68,6 +71,7 @@ def test_newton_schulz_keeps_the_formula(accelerator, axis):
         assert ref.error(found, ref.newton_schulz(matrix)) < tolerance
 
 
+@pytest.mark.slow(but="cuda")
 def test_one_pass_would_not_do_for_newton_schulz(accelerator, monkeypatch):
     for name in ("three_pass", "three_pass_symmetric"):
         monkeypatch.setattr(_matmul, name, _matmul.one_pass)
@@ -76,6 +80,7 @@ def test_one_pass_would_not_do_for_newton_schulz(accelerator, monkeypatch):
     assert not ref.error(found, ref.newton_schulz(ref.gpt2())) < 3e-3
 
 
+@pytest.mark.slow(but="cuda")
 @pytest.mark.parametrize("platform", emulation.ACCELERATORS)
 def test_separation_is_the_same_in_an_accelerators_batches(platform):
     tx, x = hh.separate_rows(**AXIS), np.float32(ref.unit(ref.momentum()))

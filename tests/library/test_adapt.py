@@ -92,6 +92,7 @@ def test_from_an_adamw_that_had_the_head_as_its_group():
     assert state.count == 3
 
 
+@pytest.mark.slow(but="untied-default|^tied-fine")
 @pytest.mark.parametrize(
     "options", [{}, {"carry": False, "relative_eps": 3.0}], ids=["default", "fine-tuning"]
 )
@@ -111,6 +112,7 @@ def test_old_rows_go_on_as_they_would_have(tied, options):
         assert max(jax.tree.leaves(jax.tree.map(ref.error, found, wanted))) < 0.01
 
 
+@pytest.mark.slow(but="True")
 @pytest.mark.parametrize("carry", [True, False])
 @pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
 def test_new_rows_start_without_a_burst(carry, scale):
@@ -176,6 +178,7 @@ def test_an_nnx_optimizer():
     assert (paced_state(new.opt_state).row_rms[0][...] > 0).all()
 
 
+@pytest.mark.slow(but="True-explicit")
 @pytest.mark.mesh
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 @pytest.mark.parametrize("from_adamw", [False, True])

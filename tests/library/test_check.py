@@ -16,6 +16,7 @@ from hilbert_head._check import numerics, timing
 ONE_DEVICE = jax.sharding.SingleDeviceSharding(jax.devices()[0])
 
 
+@pytest.mark.slow
 @pytest.mark.mesh
 def test_it_passes_on_a_mesh_and_times_every_optimizer(capsys):
     assert check.main(["2500", "16"]) == 0
@@ -32,6 +33,7 @@ def test_it_needs_only_the_library():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("platform", "backend"), [("cuda", "gpu"), ("tpu", "tpu")])
 def test_an_accelerators_rounding_is_within_its_tolerance_and_no_other(platform, backend):
     def findings(backend):
@@ -42,6 +44,7 @@ def test_an_accelerators_rounding_is_within_its_tolerance_and_no_other(platform,
         assert not next(findings("cpu")).passed
 
 
+@pytest.mark.slow(but="bound")
 @pytest.mark.parametrize(
     ("factor", "measure"), [(1.0001, "diameter / bound"), (-1, "error"), (float("nan"), "error")]
 )

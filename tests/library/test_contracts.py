@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 import reference as ref
-from catalogue import FACTORIES, each, make
+from catalogue import FACTORIES, NAMES, each, make
 
 import hilbert_head as hh
 
@@ -98,6 +98,7 @@ def test_dtypes_and_state_never_change(name, dtype):
         assert after == state
 
 
+@pytest.mark.slow(but="^paced-|rownorm")
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [("float16", 0.02), ("bfloat16", 0.05), ("float64", 0.01)]
 )
@@ -111,7 +112,7 @@ def test_other_dtypes_give_the_float32_answer(name, dtype, tolerance):
     assert ref.error(found, ref.once(tx, {"weight": np.float32(grad)})["weight"]) < tolerance
 
 
-@pytest.mark.parametrize("name", FACTORIES)
+@pytest.mark.parametrize("name", NAMES)
 def test_compiles_once_and_lowers_for_accelerators(name):
     tx, traces = make(name), []
 
@@ -178,7 +179,7 @@ def test_a_traced_init_takes_parameters_in_host_memory(name):
 
 
 # The exact diameter is a search, which JAX refuses to differentiate in reverse.
-@pytest.mark.parametrize("name", [name for name in FACTORIES if name != "diameter_exact"])
+@pytest.mark.parametrize("name", [x for x in NAMES if "diameter_exact" not in x.values])
 def test_derivatives_are_finite_beside_zero_tiny_and_padded_rows(name):
     tx, direction = make(name, vocab_size=298), ref.gaussian(*X.shape)
 
@@ -190,6 +191,7 @@ def test_derivatives_are_finite_beside_zero_tiny_and_padded_rows(name):
     assert derivative.any()
 
 
+@pytest.mark.slow(but="floored|rownorm|limit")
 @pytest.mark.parametrize(
     "name", ["running_gram", "paced", "paced_floored", "rownorm", "sinkhorn", "limit_diameter"]
 )

@@ -44,6 +44,7 @@ class Linen(nn.Module):
         return nn.Dense(V, kernel_init=init("a", "b"), name="lm_head")(x)
 
 
+@pytest.mark.slow(but="True")
 @pytest.mark.parametrize("partitioned", [False, pytest.param(True, marks=pytest.mark.mesh)])
 def test_linen(partitioned):
     model = Linen(partitioned)

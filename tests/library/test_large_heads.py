@@ -24,6 +24,7 @@ def once(name, x, axis):
     return np.moveaxis(ref.once(make(name, vocab_axis=axis), np.moveaxis(x, 0, axis)), axis, 0)
 
 
+@pytest.mark.slow(but="0$")
 @both_axes
 @pytest.mark.parametrize(
     ("name", "exact"),

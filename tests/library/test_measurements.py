@@ -124,8 +124,9 @@ def test_monitor():
         hh.read_geometry(optax.adam(0.1).init(x))
 
 
+@pytest.mark.slow(but="gpt2-bfloat16")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_logged_bound_is_within_the_rate(real, dtype):
+def test_the_logged_bound_is_within_the_learning_rate(real, dtype):
     tx = optax.chain(hh.hilbert(0.1, vocab_axis=0), hh.monitor_geometry(vocab_axis=0))
     update = jax.jit(tx.update)
     tiny = [[ref.gaussian(4, 2, seed=seed)] for seed in range(100)]

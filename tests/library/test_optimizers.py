@@ -83,6 +83,7 @@ def _two_steps(first, second, rate, center=True):
     )[1]
 
 
+@pytest.mark.slow(but="shape[02]")
 @pytest.mark.parametrize(
     ("shape", "dtype", "center"),
     [

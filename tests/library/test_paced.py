@@ -28,6 +28,7 @@ def test_row_rms_without_a_clip(real):
     assert max(errors(found, ref.row_rms(grads, 0.9))) < 1e-5
 
 
+@pytest.mark.slow(but="momentum-options0-0|gpt2-options1-1")
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("options", [{}, {"decay": 0.3, "damping": 0.01, "every": 3}])
 def test_running_gram_matches_float64(real, axis, options):
@@ -39,6 +40,7 @@ def test_running_gram_matches_float64(real, axis, options):
     assert max(errors(found, ref.running_gram(grads, **options))) < 2e-4
 
 
+@pytest.mark.slow(but="noise 0-0|noise 1-1")
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("noise", [0, 0.003, 0.03, 1], ids=lambda noise: f"noise {noise}")
 def test_a_real_width_from_low_rank_to_full(axis, noise):
@@ -61,6 +63,7 @@ def test_paced_matches_float64(real, options):
     assert max(errors(found, ref.paced(grads, 0.01, **options))) < 3e-5
 
 
+@pytest.mark.slow(but="gpt2-True")
 @pytest.mark.parametrize(("carry", "clip"), [(True, 1), (False, 8)])
 def test_paced_is_the_chain_of_its_pieces(real, carry, clip):
     chain = optax.chain(
@@ -171,6 +174,7 @@ def test_momentum_does_not_shrink_a_steady_update(beta):
     assert ref.error(last(hh.paced(0.1, beta=beta, **AXIS)), last(hh.paced(0.1, **AXIS))) < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tiny", [1, 1e-20])
 def test_the_derivative_matches_float64_differences(tiny):
     first, second = ref.bursts(ref.small(40, 8) * 100, 2)

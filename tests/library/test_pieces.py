@@ -64,6 +64,7 @@ def test_row_rms(real):
         np.testing.assert_allclose(found, x / np.maximum(ref.lengths(x), 1), atol=2e-6)
 
 
+@pytest.mark.slow(but="gpt2")
 @pytest.mark.parametrize(("exact", "least"), [(False, 0.7), (True, 0.9999)])
 def test_normalize_diameter(real, exact, least):
     for x in (real, ref.unit(real).astype(np.float32)):
@@ -80,6 +81,7 @@ def test_normalized_diameter_survives_rounding(dtype, exact):
         assert ref.diameter(ref.once(tx, jnp.asarray(ref.gaussian(50, 3) + offset, dtype))) <= 0.37
 
 
+@pytest.mark.slow(but="gpt2")
 def test_an_update_moves_log_odds_by_at_most_h_times_d(real):
     step = ref.once(hh.hilbert(0.1, vocab_axis=0), real)
     head, hidden = ref.gaussian(*real.shape), 3 * ref.unit(ref.gaussian(200, real.shape[1], seed=1))

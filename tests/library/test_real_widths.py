@@ -28,6 +28,7 @@ for name in sys.argv[3:] or FACTORIES:
 """
 
 
+@pytest.mark.slow(but="^1000")
 @pytest.mark.parametrize(
     "case",
     ["1024 0", "896 1 newton_schulz hilbert", "1000 0 newton_schulz", "2048 1 newton_schulz"],

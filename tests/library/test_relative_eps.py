@@ -32,6 +32,7 @@ def test_paced_matches_float64(real, options):
     assert max(map(ref.error, found, ref.paced(grads, 0.01, relative_eps=1, **options))) < 1e-4
 
 
+@pytest.mark.slow
 def test_paced_at_a_real_width_as_on_an_accelerator(accelerator):
     grads = ref.bursts(ref.widened(768), 3)
     found = ref.steps(hh.paced(0.01, relative_eps=1, **AXIS), grads)

@@ -47,6 +47,7 @@ def assert_same_state(found, wanted):
         np.testing.assert_allclose(ref.wide(a), ref.wide(b), rtol=0.01, atol=1e-9)
 
 
+@pytest.mark.slow(but="^2")
 @pytest.mark.parametrize(("release", "index", "name", "options"), CASES)
 def test_state_opens_and_continues(release, index, name, options):
     tx, params = freeze.transformation(name, options), freeze.heads(options, 9)

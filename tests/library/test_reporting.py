@@ -55,6 +55,7 @@ def monitored(grads, **options):
         yield ref.diameter(step), float(hh.read_geometry(state)["diameter_bound"])
 
 
+@pytest.mark.slow(but="gpt2")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("options", [{}, {"carry": False, "relative_eps": 3.0, "clip": 50.0}])
 def test_the_monitor_is_close_above_the_diameter(real, options, dtype):

@@ -19,6 +19,7 @@ def unit_rows(x):
     return ref.unit(ref.newton_schulz(x)).astype(np.float32)
 
 
+@pytest.mark.slow(but="False")
 @pytest.mark.parametrize(("exact", "seeds", "least"), [(False, 4, 0.17), (True, 1, 0.20)])
 def test_reaches_its_target_on_a_real_momentum(exact, seeds, least):
     x = unit_rows(ref.momentum())
@@ -29,6 +30,7 @@ def test_reaches_its_target_on_a_real_momentum(exact, seeds, least):
         assert ref.lengths(ref.wide(found) - x).max() <= 0.3
 
 
+@pytest.mark.slow(but="False")
 @pytest.mark.parametrize("exact", [False, True])
 def test_stays_in_its_region_and_zero_is_the_identity(exact):
     x = ref.small()
@@ -41,6 +43,7 @@ def test_stays_in_its_region_and_zero_is_the_identity(exact):
     assert not separate(0 * x, exact=exact).any()
 
 
+@pytest.mark.slow(but="shape1")
 @pytest.mark.parametrize(
     ("shape", "least"), [((12, 2), 0.02), ((600, 4), 1e-3), ((1024, 128), 0.1)]
 )
@@ -66,6 +69,7 @@ def _spread_clouds():
     }
 
 
+@pytest.mark.slow(but="^simplex|sphere in 16")
 @pytest.mark.parametrize("name", _spread_clouds())
 def test_a_well_spread_cloud_is_not_made_worse(name):
     x = _spread_clouds()[name].astype(np.float32)
@@ -89,6 +93,7 @@ def test_is_deterministic_for_a_seed_and_does_not_drift():
     assert ref.lengths(shifts.mean(axis=0)).max() < 0.3 * 2 / 100**0.5
 
 
+@pytest.mark.slow(but="2000")
 @pytest.mark.parametrize(
     ("height", "width", "cosine"),
     [(3844, 64, 31**-0.5), (4096, 64, 2 * 31**-0.5), (2000, 129, 61**-0.5)],
@@ -101,6 +106,7 @@ def test_the_code_meets_weils_bound(height, width, cosine):
     assert (code @ code.T - np.eye(height)).max() <= cosine + 1e-5
 
 
+@pytest.mark.slow(but="^5-2")
 @pytest.mark.parametrize(
     ("points", "width", "best"),
     [

@@ -54,6 +54,7 @@ def holds_a_fair_share(update, x):
     return hlo.largest_array(update.as_text()) <= 1.01 * shard
 
 
+@pytest.mark.slow(but="both-mixed")
 @every_kind
 @pytest.mark.parametrize("spec", SPECS)
 def test_hilbert_equals_one_device_and_never_gathers(kind, spec):
@@ -64,6 +65,7 @@ def test_hilbert_equals_one_device_and_never_gathers(kind, spec):
     assert holds_a_fair_share(update, place(x, kind, SPECS[spec]))
 
 
+@pytest.mark.slow(but="both-auto|vocab-explicit")
 @every_kind
 @pytest.mark.parametrize("spec", SPECS)
 def test_paced_equals_one_device_and_never_gathers(kind, spec):
@@ -75,6 +77,7 @@ def test_paced_equals_one_device_and_never_gathers(kind, spec):
     assert holds_a_fair_share(compiled(tx, placed[0])[1], placed[0])
 
 
+@pytest.mark.slow(but="cuda-explicit")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_an_accelerators_program_on_a_mesh(kind, accelerator):
     grads = ref.bursts(ref.widened(256, rows=512), 3)
@@ -87,6 +90,7 @@ def test_an_accelerators_program_on_a_mesh(kind, accelerator):
     assert ref.error(found.T, ref.newton_schulz(grads[0])) < 2e-3
 
 
+@pytest.mark.slow(but="both")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("spec", ["vocab", "hidden", "both"])
 @pytest.mark.parametrize("name", ["paced_floored", "sinkhorn"])
@@ -98,6 +102,7 @@ def test_statistics_over_all_rows_cross_devices_and_skip_padding(name, kind, spe
     assert holds_a_fair_share(update, place(x, kind, SPECS[spec]))
 
 
+@pytest.mark.slow(but="paced")
 @pytest.mark.parametrize("name", ["paced", "newton_schulz", "normalize_diameter", "monitor"])
 @pytest.mark.parametrize(
     "spec", [P(("a", "b")), P(None, ("a", "b")), P(None, ("b", "a")), P("b", "a")], ids=str
@@ -110,11 +115,13 @@ def test_no_layout_on_auto_axes_makes_the_compiler_gather(name, spec):
         assert hlo.compiled_cost(update.as_text(), 8, 8)["bytes"] < 0.7 * x.nbytes
 
 
+@pytest.mark.slow
 def test_nothing_is_gathered_on_a_pod_of_64_by_4():
     command = [sys.executable, "-m", "benchmarks.pod", "--tokens", "131072", "--width", "1024"]
     subprocess.run([*command, "paced"], cwd=Path(__file__).parents[2], check=True)
 
 
+@pytest.mark.slow(but="7-explicit|12-auto")
 @every_kind
 @pytest.mark.parametrize("width", [6, 7, 12])
 def test_square_state_of_any_width_under_a_traced_init(kind, width):
@@ -133,6 +140,7 @@ def test_a_sharded_bias(kind):
     assert ref.error(ref.steps(tx, [place(x, kind, P("a"))] * 2), ref.steps(tx, [x] * 2)) < 1e-6
 
 
+@pytest.mark.slow
 @every_kind
 def test_separation_is_as_good_and_the_bound_holds(kind):
     x = ref.momentum()
@@ -148,6 +156,7 @@ def test_separation_is_as_good_and_the_bound_holds(kind):
     assert holds_a_fair_share(update, grad["kernel"])
 
 
+@pytest.mark.slow(but="explicit")
 @pytest.mark.parametrize(
     ("kind", "spec"), [("auto", P("a", "b")), ("auto", P(("a", "b"))), ("explicit", P(("a", "b")))]
 )
@@ -158,6 +167,7 @@ def test_a_device_needs_a_few_shards_of_memory(kind, spec):
     assert update.memory_analysis().temp_size_in_bytes < 6 * grad["kernel"].nbytes / 8
 
 
+@pytest.mark.slow(but="explicit-(?!separate|diameter|paced$|paced_no)")
 @pytest.mark.parametrize("name", [name for name in FACTORIES if name != "hilbert"])
 @every_kind
 def test_every_piece(name, kind):
@@ -179,6 +189,7 @@ def test_twins_on_different_devices_separate():
     )
 
 
+@pytest.mark.slow(but="both-explicit")
 @every_kind
 @pytest.mark.parametrize("spec", ["both", "hidden"])
 def test_measurements(kind, spec):
@@ -198,6 +209,7 @@ def test_measurements(kind, spec):
     assert hlo.largest_array(text) <= 1.01 * x.size / (8 if spec == "both" else 4)
 
 
+@pytest.mark.slow
 @every_kind
 def test_eagerly_and_under_a_context_mesh(kind):
     x = place(ref.gaussian(4, 6), kind, SPECS["both"])
@@ -215,6 +227,7 @@ def test_eagerly_and_under_a_context_mesh(kind):
     assert ref.error(found, ref.steps(tx, [logits], logits)[0]) < 1e-5
 
 
+@pytest.mark.slow(but="^paced$")
 @pytest.mark.parametrize("name", FACTORIES)
 def test_a_split_head_is_refused_in_manual_code(name):
     tx, x = make(name, vocab_axis=0), ref.gaussian(64, 8)
@@ -230,6 +243,7 @@ def test_a_split_head_is_refused_in_manual_code(name):
         jax.pmap(step)(x.reshape(8, 8, 8))
 
 
+@pytest.mark.slow
 def test_a_whole_head_works_in_manual_code():
     grads = np.stack([ref.small() * (k + 1) for k in range(8)])
     expected = ref.once(hh.hilbert(0.1, vocab_axis=0), grads.mean(axis=0))

@@ -39,6 +39,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.slow(but="paced|rownorm|^hilbert$")
 @pytest.mark.parametrize("name", STATEFUL | OTHERS)
 def test_round_trips_continue_bit_for_bit(name, tmp_path):
     tx = partition((STATEFUL | OTHERS)[name])

@@ -41,6 +41,7 @@ def stand_ins(folder):
     save_file({k: ref.gaussian(*shape) for k, shape in shapes.items()}, model / "model.safetensors")
 
 
+@pytest.mark.slow(but="fine_tuning")
 @each
 def test_runs_and_draws_the_figures_that_it_was_saved_with(path, tmp_path, monkeypatch):
     for name, value in (("HILBERT_HEAD_QUICK", "1"), ("HF_HUB_OFFLINE", "1")):

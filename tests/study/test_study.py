@@ -31,6 +31,7 @@ def shards(tmp_path, monkeypatch):
     return str(tmp_path / "a.npy"), str(tmp_path / "b.npy")
 
 
+@pytest.mark.slow
 def test_pieces_give_the_whole_runs_results(shards, capsys):
     flags = ["large", "--data", shards[0], "--work", "work", "--records"]
     assert command.main([*flags, "whole.jsonl"]) == 0
