@@ -19,6 +19,8 @@ plugins:
       handlers:
         python:
           options:
+            docstring_options: { returns_multiple_items: false }
+            filters: ["!^_"]
             separate_signature: true
             show_signature_annotations: true
             show_source: false

@@ -61,7 +61,8 @@ def _json(path: Path, column: str) -> Records:
                 if not (more or start or in_array):
                     return
                 if not more or len(text) - at > _LONGEST_RECORD:
-                    raise ValueError(f"record {number} is damaged, or past 64 MiB") from error
+                    reason = f"{error.msg}{', or it is past 64 MiB' * bool(more)}"
+                    raise ValueError(f"record {number} is damaged ({reason})") from error
                 text, at = text[at:] + more, 0
             else:
                 yield f"record {number}", record
