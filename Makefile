@@ -5,10 +5,12 @@ CONSTRAINTS ?= constraints/tested.txt
 
 OLDEST = VENVS=.venv-floors PYTHON=$(shell .ci/find-python 3.11 3.12) CONSTRAINTS=constraints/floors.txt
 NEWEST = VENVS=.venv-newest PYTHON=$(shell .ci/find-python 3.13 3.12)
-# What rests on another package's behaviour: Optax's wrappers, JAX's meshes, Flax's boxes, Keras's
-# internals, stored formats, and the libraries that read files.
-BY_VERSION = $(patsubst %,tests/library/test_%.py,contracts sharding frameworks keras released_library) \
-	$(patsubst %,tests/commands/test_%.py,config corpora data inspect released_commands)
+# What rests on another package's behaviour: JAX's meshes, Flax's boxes, Keras's internals and the
+# stored formats. Optax and the libraries that read files differ only in the oldest set.
+ON_NEWEST = $(patsubst %,tests/library/test_%.py,sharding frameworks keras released_library) \
+	tests/commands/test_released_commands.py
+ON_OLDEST = $(ON_NEWEST) tests/library/test_contracts.py \
+	$(patsubst %,tests/commands/test_%.py,config corpora data inspect)
 NUMERICS = $(patsubst %,tests/library/test_%.py,limit measurements optimizers paced pieces)
 
 .PHONY: demo docs lint test test-versions test-all venvs venv-oldest venv-newest
@@ -19,8 +21,8 @@ test: $(VENVS)/test/ready
 	$(VENVS)/test/bin/python -m pytest -q -n 2 $(TESTS)
 
 test-versions:
-	$(MAKE) test $(OLDEST) TESTS="$(BY_VERSION)"
-	$(MAKE) test $(NEWEST) TESTS="$(BY_VERSION)"
+	$(MAKE) test $(OLDEST) TESTS="$(ON_OLDEST)"
+	$(MAKE) test $(NEWEST) TESTS="$(ON_NEWEST)"
 
 # An empty XLA_FLAGS leaves XLA's optimisation on, as users have it.
 test-all:

@@ -14,7 +14,7 @@ import reference as ref
 import hilbert_head as hh
 
 V, D, LR = 96, 16, 0.01
-TOKENS = np.random.default_rng(0).integers(V, size=(32, 8))
+TOKENS = np.random.default_rng(0).integers(V, size=(32, 8)).astype(np.int32)
 TARGETS = TOKENS * 7 % V
 AdamW = keras.optimizers.AdamW
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
