@@ -48,8 +48,8 @@ _SHIFT = {"max_shift": 0.1}
 
 ARMS = {
     "adamw": Arm("AdamW, tuned", "adamw", _ADAM),
-    "paced": Arm("`paced` at AdamW's rate", "paced", source="adamw"),
-    "stateless": Arm("`paced(carry=False)` at AdamW's rate", "stateless", source="adamw"),
+    "paced": Arm("`paced` at AdamW's learning rate", "paced", source="adamw"),
+    "stateless": Arm("`paced(carry=False)` at AdamW's learning rate", "stateless", source="adamw"),
     "paced-tuned": Arm("`paced`, tuned", "paced", _PACED),
     "usual": Arm("AdamW (0.9, 0.95)", "adamw", (_DECAY, _EPS), {"b1": 0.9, "b2": 0.95}),
     "limited": Arm("AdamW, then `limit_diameter`", "limited", (_LIMIT, *_ADAM)),

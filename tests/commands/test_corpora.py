@@ -91,7 +91,8 @@ def chosen(names, *paths):
         ("README.md package.json test/test_a.py train.py words.csv", "", "", ""),
         ("README.md blood-test.txt diary.txt", "", "", ""),
         ("dog-training.txt driving-test.txt shop.txt", "", "", ""),
-        ("extra.txt train.txt", "valid.txt", "", ""),
+        ("extra.txt plays_train.txt", "val.txt", "", ""),
+        ("extra.txt wiki.train.txt", "wiki.valid.txt", "", ""),
         ("train/a.txt train/lorem_ipsum.txt", "valid/b.txt", "", "SHA256SUMS checksums.txt"),
     ],
 )

@@ -85,10 +85,12 @@ def _dataset(files: list[Path], root: Path, column: str, *, named: bool) -> list
         return data or [path for path in files if suffix(path) == ".json"] or None
     rows = sorted(path for path in set(data) - set(text) if _has_rows(path, column))
     if not rows:
-        # "wiki.train" and "wiki.test" are splits. "dog training" and "driving test" are titles.
+        # "wiki.train" and "wiki.test" are splits, and so is a bare "val.txt". But among other
+        # notes, "dog training" and "driving test" are titles.
         names = {_split(path, root) for path in text}
-        splits, alike = {split for split, _ in names}, [rest for split, rest in names if split]
-        is_split = len(alike) > len(set(alike)) or (len(splits) > 1 and None not in splits)
+        splits, rests = {split for split, _ in names}, [rest for split, rest in names if split]
+        titles = None in splits and len(rests) == len(set(rests) - {"", "txt"})
+        is_split = len(splits - {None}) > 1 and not titles
         return data if is_split and all(suffix(path) in _PLAIN for path in text) else None
     prose = all(suffix(path) in _PROSE for path in text)
     text_bytes, row_bytes = (sum(path.stat().st_size for path in part) for part in (text, rows))
