@@ -81,8 +81,9 @@ def bucket(monkeypatch):
             return super()._strip_protocol(path.removeprefix("gs:/"))
 
         def listdir(self, path, detail=False):
-            # As gcsfs lists the marker object of a folder that the Cloud Console made.
-            return [x.removeprefix("/") for x in (path, *self.ls(path, detail=False))]
+            # The Cloud Console made these two, and gcsfs lists each one's marker object inside it.
+            marker = [path] * (path in ("gs://bucket/set", "gs://bucket/run"))
+            return [x.removeprefix("/") for x in (*marker, *self.ls(path, detail=False))]
 
         def info(self, path, **_):
             found = super().info(path)
