@@ -43,7 +43,7 @@ def main(args: list[str] | None = None) -> int:
         return _fail(f"There is no command {name!r}. Choose from {', '.join(_COMMANDS)}.")
     try:
         module = importlib.import_module(f"hilbert_head.cli.{_COMMANDS[name][0]}")
-    except Exception as error:  # Beside a JAX that is too new, Flax raises AttributeError.
+    except Exception as error:  # A mismatch of versions can raise any kind of error.
         return _fail(
             f"A dependency is missing, or does not fit another ({type(error).__name__}: {error}). "
             "Install the cli extra: in a clone of the project, run pip install '.[cli]'."
