@@ -6,6 +6,11 @@ import numpy as np
 _WEIGHTS = np.linspace([0, 1], [1, 0], 1001)
 
 
+def unbeaten(points: np.ndarray) -> list[int]:
+    """The indices of the points that no single other point beats on both counts."""
+    return [i for i, point in enumerate(points) if not (points < point).all(axis=1).any()]
+
+
 def frontier(points: np.ndarray) -> list[int]:
     """The indices of the points that are the best under some weighting, by rising loss."""
     best = set(np.argmin(points @ _WEIGHTS[1:-1].T, axis=0).tolist())

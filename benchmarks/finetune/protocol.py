@@ -1,6 +1,11 @@
 """The study's models, texts, head optimizers, grids and seeds."""
 
+from collections.abc import Callable
 from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.finetune import curves
 
 LEARNING_RATE = 1e-4  # The body's peak. The head's is this times a run's `factor`.
 OLD_TEXT = "news"
@@ -19,13 +24,13 @@ class Run(NamedTuple):
 class Arm(NamedTuple):
     """A head optimizer's runs on the tuning seed, and which of them the other seeds repeat.
 
-    They repeat the run at `factor`, and with `tuned`, every run on the arm's frontier.
+    They repeat the run at `factor`, and those that `best` picks from the sweep's results.
     """
 
     title: str
     sweep: tuple[Run, ...]
     factor: float | None = None
-    tuned: bool = False
+    best: Callable[[np.ndarray], list[int]] | None = None
 
 
 def _sweep(head: str, *factors: float, **options: float) -> tuple[Run, ...]:
@@ -50,8 +55,10 @@ CANDIDATES = (
 _FLOOR, _FACTOR, _FACTORS = 3.0, 3, (1, 3, 10)
 ARMS = {
     "frozen": Arm("Frozen", _sweep("frozen", 0), 0),
-    "adamw": Arm("AdamW, defaults", _ADAMW, 1, tuned=True),
-    "tuned": Arm("AdamW, tuned", _ADAMW + _OTHER_ADAMW, tuned=True),
+    # Default AdamW's forgetting is interpolated, which overstates it between distant points. So
+    # it repeats every useful learning rate, and not only the corners of one seed's frontier.
+    "adamw": Arm("AdamW, defaults", _ADAMW, 1, curves.unbeaten),
+    "tuned": Arm("AdamW, tuned", _ADAMW + _OTHER_ADAMW, best=curves.frontier),
     "released": Arm("`paced`, defaults", _sweep("paced", 0.3, 1, 3), 1),
     "recipe": Arm("The recipe", _sweep("stateless", *_FACTORS, relative_eps=_FLOOR), _FACTOR),
     "carry": Arm(

@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 
-from benchmarks.finetune import curves, protocol
+from benchmarks.finetune import protocol
 from benchmarks.finetune.protocol import Run
 from benchmarks.study.records import RESULTS, Record, Records
 
@@ -47,14 +47,15 @@ class Study:
         """The arm's runs that the report seeds repeat."""
         arm = protocol.ARMS[arm_name]
         runs = [run for run in arm.sweep if run.factor == arm.factor]
-        if arm.tuned:
+        if arm.best:
             sweep, source = list(arm.sweep), protocol.TUNED_ON.get(name, name)
-            best = curves.frontier(self.points(source, sweep, protocol.TUNING_SEED))
+            best = arm.best(self.points(source, sweep, protocol.TUNING_SEED))
             runs += [sweep[index] for index in best]
-        return list(dict.fromkeys(runs))
+        return sorted(dict.fromkeys(runs), key=lambda run: run.factor)
 
     def curve(self, name: str, arm: str, seed: int) -> np.ndarray:
-        """A rival's points. A frozen head is one of them, as its learning rate of zero."""
-        tuning = seed == protocol.TUNING_SEED
-        runs = protocol.ARMS[arm].sweep if tuning else self.chosen(name, arm)
+        """A rival's points. They always include default AdamW's, and a frozen head's."""
+        runs = list(protocol.ARMS[arm].sweep)
+        if seed != protocol.TUNING_SEED:
+            runs = [*self.chosen(name, "adamw"), *self.chosen(name, arm)]
         return self.points(name, [*protocol.ARMS["frozen"].sweep, *runs], seed)

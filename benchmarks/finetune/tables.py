@@ -34,14 +34,16 @@ def setting(study: Study, name: str) -> None:
             f"{found[0]['state']:.3f}",
         ]
 
+    arms: dict[Run, str] = {}  # A run that two arms share is listed under the first.
     try:
-        chosen = [(arm, run) for arm in protocol.arms_of(name) for run in study.chosen(name, arm)]
+        for arm in protocol.arms_of(name):
+            arms |= {run: arm for run in study.chosen(name, arm) if run not in arms}
     except MissingRunError:
         print(f"\nNot run: the tuning of {name}.")
         return
     header = [name, "Options", "Loss", "Forgetting", "On absent tokens", "Lead over tuned AdamW"]
     header += ["Largest update diameter", "Largest change of log-odds", "State, of AdamW's"]
-    rows = ((protocol.ARMS[arm].title, functools.partial(row, arm, run)) for arm, run in chosen)
+    rows = [(protocol.ARMS[x].title, functools.partial(row, x, run)) for run, x in arms.items()]
     print_rows(header, rows)
 
 

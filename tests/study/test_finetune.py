@@ -18,6 +18,7 @@ POINTS = np.array([[4.0, 0.1], [3.5, 0.5], [3.2, 0.3], [3.0, 1.1], [3.1, 0.8]])
 
 def test_the_frontier_drops_what_a_point_or_a_mixture_beats():
     assert curves.frontier(POINTS) == [3, 2, 0]
+    assert curves.unbeaten(POINTS) == [0, 2, 3, 4]
 
 
 @pytest.mark.parametrize("on_frontier", [[3.2, 0.3], [3.6, 0.2], [3.0, 5.0], [9.0, 0.1]])
