@@ -21,7 +21,7 @@ _STYLES = {
 
 
 def draw(study: Study) -> None:
-    figure, handles = Figure(figsize=(11, 4.4), layout="constrained"), {}
+    figure, handles = Figure(figsize=(12, 4.4), layout="constrained"), {}
     for axes, name in zip(figure.subplots(1, 3), protocol.CHOSEN_ON, strict=True):
         for key, (color, line) in _STYLES.items():
             with contextlib.suppress(MissingRunError):
@@ -32,10 +32,9 @@ def draw(study: Study) -> None:
                     points = points[curves.frontier(points)]
                 label = arm.title.replace("`", "")
                 (handles[label],) = axes.plot(*points.T[::-1], line, color=color, ms=5, lw=1.2)
-        axes.set(title=name, xscale="log")
-        for set_formatter in (axes.xaxis.set_major_formatter, axes.xaxis.set_minor_formatter):
-            set_formatter("{x:g}")
+        setting = protocol.SETTINGS[name]
+        axes.set_title(f"{setting.model.partition('/')[2]} on {setting.text.title()}")
     figure.supxlabel("Forgetting: the rise of the loss on English news, nats", size=10)
     figure.supylabel("Loss on the new text, nats", size=10)
-    figure.legend(handles.values(), handles, loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(handles.values(), handles, loc="outside upper center", ncols=7, frameon=False)
     figure.savefig(FIGURES / "finetune.png", dpi=100)
