@@ -132,7 +132,7 @@ _THREE = (11, 12, 13)
 
 
 def _by_batch(title: str, rate: float, tokens: int, **changes: int) -> Setting:
-    config = _BATCH | {"batch_size": tokens // 32, "accumulate": tokens // 512} | changes
+    config = _BATCH | {"batch_size": tokens // 32, "accumulate": tokens // 128} | changes
     return Setting(title, "kernel", config, rate, 5, _THREE, tuple(BY_BATCH), 2**18)
 
 
