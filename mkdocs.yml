@@ -36,6 +36,7 @@ nav:
       - docs/bound.md
       - docs/method.md
       - docs/results.md
+      - docs/large-batches.md
       - docs/fine-tuning-study.md
   - Look up:
       - docs/api.md

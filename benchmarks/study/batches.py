@@ -77,7 +77,7 @@ def draw(study: Study) -> None:
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     losses, diameters = figure.subplots(1, 2)
     names, places = protocol.BATCH_SIZES, range(len(protocol.BATCH_SIZES))
-    for arm, (color, line) in _STYLES.items():
+    for index, (arm, (color, line)) in enumerate(_STYLES.items()):
         try:
             runs = [(study.report(name, arm), study.report(name, _BASE)) for name in names]
         except MissingRunError:
@@ -85,7 +85,8 @@ def draw(study: Study) -> None:
             return
         gaps = [values(ours, "loss") - values(base, "loss") for ours, base in runs]
         means, errors = zip(*map(interval, gaps), strict=True)
-        losses.errorbar(places, means, errors, color=color, fmt=line, ms=4, lw=1)
+        beside = [x + 0.03 * (index - len(_STYLES) / 2) for x in places]  # No bar hides another.
+        losses.errorbar(beside, means, errors, color=color, fmt=line, ms=4, lw=1)
         label = protocol.BY_BATCH[arm].title.replace("`", "")
         widths = [_diameter(study, name, arm) for name in names]
         diameters.plot(places, widths, line, color=color, ms=4, lw=1, label=label)
