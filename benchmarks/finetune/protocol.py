@@ -99,6 +99,9 @@ CHOSEN_ON = ("gpt2-far", "pythia-far", "pythia-near")
 # a setting with the same text, and only the main arms run.
 TUNED_ON = {"gpt2-near": "pythia-near", "pythia-long": "pythia-far"}
 _MAIN = ("frozen", "adamw", "tuned", "released", "recipe")
+# The recipe forgot more than AdamW on gpt2-near. This run was added after that was known, to see
+# whether its learning rate is the cause, so it is no part of the summary.
+FOLLOW_UPS = {"gpt2-near": _sweep("stateless", 1, relative_eps=_FLOOR)}
 
 
 def arms_of(name: str) -> tuple[str, ...]:

@@ -41,6 +41,7 @@ def setting(study: Study, name: str) -> None:
     except MissingRunError:
         print(f"\nNot run: the tuning of {name}.")
         return
+    arms |= dict.fromkeys(protocol.FOLLOW_UPS.get(name, ()), "recipe")
     header = [name, "Options", "Loss", "Forgetting", "On absent tokens", "Lead over tuned AdamW"]
     header += ["Largest update diameter", "Largest change of log-odds", "State, of AdamW's"]
     rows = [(protocol.ARMS[x].title, functools.partial(row, x, run)) for run, x in arms.items()]
