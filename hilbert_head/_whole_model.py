@@ -110,7 +110,7 @@ def with_paced_head(
         clip: The largest norm of a row, in units of √d · `learning_rate`. By default 1, or 8
             without `carry`. An update's diameter is at most twice that.
         carry: Whether what is clipped is added to later updates. False keeps no V × d state.
-        beta: Momentum. It needs `carry`.
+        beta: Momentum. It needs `carry`. From about 64k tokens a step, pass 0.6.
         relative_eps: Adam's ε, in units of the RMS over all rows. To fine-tune, pass 3, with
             `carry=False` and three times the body's learning rate.
         weight_decay: The head's decoupled decay, times the learning rate as in AdamW.
