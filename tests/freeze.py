@@ -1,6 +1,8 @@
 """Records what a release stores and accepts, as fixtures that every later version must pass.
 
-Run it once, with the release installed: `python tests/freeze.py tests/releases/NUMBER`.
+Run it once, with the release installed:
+
+    KERAS_BACKEND=jax python tests/freeze.py tests/releases/NUMBER
 """
 
 import contextlib
@@ -16,6 +18,7 @@ from functools import partial
 from pathlib import Path
 
 import jax
+import jobs
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
@@ -43,10 +46,12 @@ _VARIANTS = [
     ("paced", {"learning_rate": 0.1, "mu_dtype": "bfloat16", "center": False, "vocab_size": 270}),
     ("limit_diameter", {"max_diameter": 1e-4}),
     ("limit_diameter", {"max_diameter": 1e-4, "carry": False}),
+    ("paced", {"learning_rate": 0.1, "monitor": True}),
+    ("paced", {"learning_rate": 0.1, "monitor": True, "carry": False, "relative_eps": 3.0}),
     ("scale_by_running_gram", {"decay": 0.5, "damping": 0.01, "every": 2}),
 ]
 MODELS = ("untied", "tied", "model_labels")
-WIDE = [("paced", {"learning_rate": 0.1}), ("scale_by_running_gram", {})]
+NNX_LAYOUTS = {"nnx": False, "nnx_by_variable": True}
 
 
 def gradient(step):
@@ -69,9 +74,9 @@ def model_gradient(name, step):
     return body if name == "tied" else body | {"lm_head": {"kernel": x}}
 
 
-def model_optimizer(name):
+def model_optimizer(name, **options):
     if name != "model_labels":
-        return hh.with_paced_head(optax.adamw(0.01), 0.01, weight_decay=0.1)
+        return hh.with_paced_head(optax.adamw(0.01), 0.01, weight_decay=0.1, **options)
     others = {label: optax.adam(0.01) for label in ("embedding", "matrix", "other")}
     return optax.partition(others | {"head": hh.paced(0.01)}, hh.model_labels)
 
@@ -91,30 +96,19 @@ class Nnx(nnx.Module):
         self.lm_head = nnx.Linear(8, 272, rngs=nnx.Rngs(1))
 
 
-def nnx_job():
-    model = Nnx()
-    return model, nnx.Optimizer(model, model_optimizer("untied"), wrt=nnx.Param)
+def nnx_job(layout):
+    model, tx = Nnx(), model_optimizer("untied", by_variable=NNX_LAYOUTS[layout])
+    return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+
+def nnx_loss(model):
+    tokens = np.arange(64)
+    logits = model.lm_head(model.embed(tokens))
+    return optax.softmax_cross_entropy_with_integer_labels(logits, 7 * tokens % 50).mean()
 
 
 def nnx_step(model, optimizer):
-    def loss(model):
-        tokens = np.arange(64)
-        logits = model.lm_head(model.embed(tokens))
-        return optax.softmax_cross_entropy_with_integer_labels(logits, 7 * tokens % 50).mean()
-
-    optimizer.update(model, nnx.grad(loss)(model))
-
-
-def wide_results(name, options):
-    """A sample of ten updates of a full-rank 4096 × 512 head, and of its last preconditioner."""
-    x = ref.unit(np.concatenate(np.split(ref.widened(2048), 4, axis=1)))
-    grads = ref.bursts(x + ref.gaussian(*x.shape) * np.geomspace(1, 0.01, 512), 10)
-    tx = transformation(name, options | {"vocab_axis": 0})
-    state, update, sample = tx.init(grads[0]), jax.jit(tx.update), []
-    for grad in grads:
-        step, state = update(grad, state)
-        sample.append(step[::512])
-    return np.stack([*sample, state.preconditioner[0][::64]])
+    optimizer.update(model, nnx.grad(nnx_loss)(model))
 
 
 def signature(name):
@@ -133,7 +127,9 @@ def flags(command):
 def _cases():
     for name in FUNCTIONS:
         needed = [p[0] for p in signature(name) if p[2] == repr(inspect.Parameter.empty)]
-        if "vocab_size" in [p[0] for p in signature(name)] and "vocab_axis" not in needed:
+        if "vocab_size" in [p[0] for p in signature(name)] and not {"vocab_axis", "body"} & {
+            *needed
+        }:
             yield name, dict.fromkeys(needed, 0.1)
     yield from _VARIANTS
 
@@ -143,10 +139,10 @@ def _save(folder, tree):
         checkpointer.save(folder, tree)
 
 
-def _freeze_states(stem, jobs):
+def _freeze_states(stem, cases):
     """Each job's state after two steps, in three formats, and what its third step gives."""
     states, stored = [], {}
-    for i, (tx, gradient_at) in enumerate(jobs):
+    for i, (tx, gradient_at) in enumerate(cases):
         params = gradient_at(9)
         state = tx.init(params)
         for step in range(2):
@@ -162,22 +158,40 @@ def _freeze_states(stem, jobs):
 def _freeze_library(folder):
     cases = list(_cases())
     _freeze_states(folder / "states", [(transformation(*c), partial(heads, c[1])) for c in cases])
-    jobs = [(model_optimizer(name), partial(model_gradient, name)) for name in MODELS]
-    _freeze_states(folder / "models", jobs)
-    np.savez(folder / "wide.npz", **{name: wide_results(name, options) for name, options in WIDE})
+    models = [(model_optimizer(name), partial(model_gradient, name)) for name in MODELS]
+    _freeze_states(folder / "models", models)
 
-    model, optimizer = nnx_job()
-    for _ in range(2):
+    for layout in NNX_LAYOUTS:
+        model, optimizer = nnx_job(layout)
+        for _ in range(2):
+            nnx_step(model, optimizer)
+        stored = {"model": nnx.state(model), "optimizer": nnx.state(optimizer)}
+        _save(folder / f"{layout}.orbax", stored)
         nnx_step(model, optimizer)
-    _save(folder / "nnx.orbax", {"model": nnx.state(model), "optimizer": nnx.state(optimizer)})
-    nnx_step(model, optimizer)
-    np.save(folder / "nnx_next_head.npy", model.lm_head.kernel[...])
+        np.save(folder / f"{layout}_next_head.npy", model.lm_head.kernel[...])
     return {
         "cases": cases,
         "signatures": {name: signature(name) for name in FUNCTIONS},
         "classes": {name: getattr(hh, name)._fields for name in hh.__all__ if not name.islower()},
         "labels": labels_of_real_trees(),
     }
+
+
+def _freeze_jobs(folder):
+    """Each job in mid-run, in three formats, and the losses with which it went on."""
+    stored = {name: jax.device_get(jobs.in_mid_run(name)) for name in jobs.OPTIMIZERS}
+    (folder / "jobs.msgpack").write_bytes(serialization.to_bytes(stored))
+    (folder / "jobs.pickle").write_bytes(pickle.dumps(stored))
+    _save(folder / "jobs.orbax", stored)
+    return {"losses": {name: jobs.next_losses(name, job).tolist() for name, job in stored.items()}}
+
+
+def _freeze_keras(folder):
+    model = jobs.keras_model()
+    jobs.keras_losses(model, epochs=10)
+    model.save(folder / "model.keras")
+    model.save_weights(folder / "model.weights.h5")
+    return {"keras_losses": jobs.keras_losses(model, epochs=3)}
 
 
 def _freeze_commands(folder):
@@ -197,5 +211,6 @@ def _freeze_commands(folder):
 if __name__ == "__main__":
     target = Path(sys.argv[1]).resolve()
     target.mkdir()
-    facts = _freeze_library(target) | _freeze_commands(target)
+    facts = _freeze_library(target) | _freeze_jobs(target) | _freeze_keras(target)
+    facts |= _freeze_commands(target)
     (target / "interface.json").write_text(json.dumps(facts) + "\n")
