@@ -37,7 +37,7 @@ if __name__ == "__main__":
 
     def row(platform: str) -> list[object]:
         with emulation.as_on(platform):
-            centred = _updates(hh.paced(1.0, vocab_axis=0), grads)
+            centred = _updates(hh.paced(1.0, center=True, vocab_axis=0), grads)
             uncentred = _updates(hh.paced(1.0, center=False, vocab_axis=0), grads)
             iterated = _updates(hh.scale_by_newton_schulz(vocab_axis=0), grads[:1])
         # Centring changes no distance, and two rows are at most twice the largest norm apart.

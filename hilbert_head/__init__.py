@@ -43,7 +43,7 @@ from hilbert_head._state import (
 from hilbert_head._whitening import scale_by_running_gram
 from hilbert_head._whole_model import with_paced_head
 
-__version__ = "0.3.0"
+__version__ = "0.4.0.dev0"
 
 __all__ = [
     "FoundHead",

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from hilbert_head import _mesh, _options
+from hilbert_head._rounding import is_narrow, stochastically_rounded
 from hilbert_head._rows import Rows
 from hilbert_head._state import LIKE_PARAMS
 from hilbert_head._tree import disputes
@@ -29,6 +29,13 @@ Rule = Callable[..., tuple[Array | None, Any]]
 def compute_dtype(*arrays: Array) -> np.dtype:
     """The widest type among the arrays and float32."""
     return functools.reduce(jnp.promote_types, (x.dtype for x in arrays), np.dtype("float32"))
+
+
+class Parameter(NamedTuple):
+    """The value that an update will be added to, and its decay in this step, if it has any."""
+
+    value: Array
+    decay: Array | None
 
 
 class Head(NamedTuple):
@@ -56,15 +63,15 @@ class Head(NamedTuple):
         return _mesh.square_of(self.zeros(compute_dtype(self.value)).sum(), self.width)
 
     def apply(
-        self, rule: Rule, state: Any, options: dict[str, Any], decay: tuple | None = None
+        self, rule: Rule, state: Any, options: dict[str, Any], parameter: Parameter | None = None
     ) -> tuple[Array, Any]:
-        """Runs `rule`, and subtracts the product of the factors in `decay` from its update."""
+        """Runs one step of `rule`. With a `parameter`, the update is decayed and rounded too."""
         options = {k: v.item() if isinstance(v, np.generic) else v for k, v in options.items()}
         # Arrays are traced, and all other options are compiled in.
         traced = {k: v for k, v in options.items() if isinstance(v, Array | np.ndarray)}
         static = tuple((k, v) for k, v in options.items() if k not in traced)
         update, state = _apply(
-            rule, self.axis, static, self.value, state, traced, decay, self.vocab_size
+            rule, self.axis, static, self.value, state, traced, parameter, self.vocab_size
         )
         return self.value if update is None else update, state
 
@@ -87,7 +94,7 @@ def _apply(
     grad: Array,
     state: Any,
     traced: dict[str, Array],
-    decay: tuple | None,
+    parameter: Parameter | None,
     vocab_size: Array | None,
 ) -> tuple[Array | None, Any]:
     """Casts everything up once, runs the rule, and casts its results back."""
@@ -102,20 +109,54 @@ def _apply(
         return x.reshape(old.shape).astype(old.dtype)
 
     def run(spec: P | None, *inputs: Any) -> tuple[Array | None, Any]:
-        x, old, options, decay, size = jax.tree.map(widened, inputs)
+        x, old, options, wide_parameter, size = jax.tree.map(widened, inputs)
         height, width = x.shape[axis], x.shape[1 - axis]
         count = height if size is None else jnp.minimum(size, height)
         index = jnp.arange(height, dtype=jnp.int32)
         rows = Rows(axis, index, count, size is not None, height, width, grad.dtype, eps, spec)
-        update, new = rule(x, old, rows, **dict(static), **options)
+        counted = "count" in getattr(old, "_fields", ())
+        now = old._replace(count=optax.safe_increment(old.count)) if counted else old
+        update, new = rule(x, now, rows, **dict(static), **options)
         if update is not None:
-            update = update if decay is None else update - math.prod(decay)
+            if parameter is not None:
+                update = _for_parameter(update, wide_parameter, parameter.value.dtype, rows, now)
+            if counted:
+                update, new = _unless_finite(x, update, _rounded(new, state, rows), old, rows)
             update = as_stored(rows.mask(update), grad)
         return update, new if state is None else jax.tree.map(as_stored, new, state)
 
     # The sum is only used for its type, which is sharded wherever the gradient or the state is.
     sharded = sum(large[1:], grad)
-    return _on_auto_axes(run, sharded, axis, state)(grad, state, traced, decay, vocab_size)
+    return _on_auto_axes(run, sharded, axis, state)(grad, state, traced, parameter, vocab_size)
+
+
+def _for_parameter(
+    update: Array, parameter: Parameter, dtype: np.dtype, rows: Rows, state: Any
+) -> Array:
+    """The update with its decay. In 16 bits, it leads exactly to a value that can be stored."""
+    value, decay = parameter
+    if decay is not None:
+        update -= decay * value
+    if not is_narrow(dtype):
+        return update
+    return stochastically_rounded(value + update, dtype, rows, state.count, stream=0) - value
+
+
+def _rounded(new: Any, stored: Any, rows: Rows) -> Any:
+    """Rounded to the nearest bfloat16, a momentum with a `beta` near 1 would never decay."""
+    for name in LIKE_PARAMS:
+        if (x := getattr(stored, name, None)) is not None and is_narrow(x.dtype):
+            value = stochastically_rounded(getattr(new, name), x.dtype, rows, new.count, stream=1)
+            new = new._replace(**{name: value})
+    return new
+
+
+def _unless_finite(grad: Array, update: Array, new: Any, old: Any, rows: Rows) -> tuple[Array, Any]:
+    """A gradient that is not finite makes the whole update NaN, and leaves the state as it was."""
+    # Most rules find these norms anyway, so the compiler needs no further pass over the head.
+    finite = jnp.isfinite(rows.peak(rows.true_norms(rows.mask(grad))))
+    kept = jax.tree.map(functools.partial(jnp.where, finite), new, old)
+    return jnp.where(finite, update, jnp.nan), kept
 
 
 def _on_auto_axes(run: Callable[..., tuple], head: Array, axis: int, state: Any) -> Callable:
@@ -153,6 +194,7 @@ class Layout:
     vocab_size: Array | int | None
     replicated: bool
     vectors: bool = False  # Whether a leaf of rank 1 is accepted, as rows of width 1.
+    centres: bool = False  # Whether only the differences between rows are kept.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "vocab_axis", _options.axis(self.vocab_axis))
@@ -177,6 +219,12 @@ class Layout:
             raise ValueError(
                 f"vocab_size is {size}, but axis {axis} of {leaf} has only {leaf.shape[axis]} "
                 "tokens. Check vocab_size and vocab_axis."
+            )
+        tokens = leaf.shape[axis] if size is None or isinstance(size, jax.core.Tracer) else size
+        if self.centres and tokens == 1:
+            raise ValueError(
+                f"{leaf} has one output, so centring would make its update zero. Keep your plain "
+                "optimizer for it, or use paced without center=True."
             )
         if isinstance(leaf.value, jax.core.Tracer) and not self.replicated:
             _mesh.raise_if_split(leaf.value, str(leaf))

@@ -8,8 +8,10 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from hilbert_head import _margins, _options
+from hilbert_head._centring import mean_row, should_centre
 from hilbert_head._geometry import bound, pairs, separation
 from hilbert_head._head import Head, Layout
+from hilbert_head._momentum import update_momentum
 from hilbert_head._newton_schulz import newton_schulz
 from hilbert_head._numerics import reciprocal, unit_scale
 from hilbert_head._row_rms import divide_by_row_rms
@@ -25,7 +27,7 @@ def hilbert(
     beta: ArrayLike = 0.9,
     max_shift: ArrayLike = 0.1,
     weight_decay: ArrayLike = 0.0,
-    center: bool = True,
+    center: bool | None = None,
     mu_dtype: DTypeLike | None = None,
     vocab_axis: int | None = None,
     vocab_size: int | None = None,
@@ -46,8 +48,8 @@ def hilbert(
         beta: The momentum's decay.
         max_shift: The strength of `separate_rows`. 0 turns it off.
         weight_decay: Decoupled decay, times the learning rate as in AdamW. The bound excludes it.
-        center: False keeps the mean row, as a tied embedding needs. Each row then has a norm of
-            at most half the learning rate.
+        center: Whether to subtract the mean row. By default, where the loss ignores it. If it
+            stays, each row has a norm of at most half the learning rate.
         mu_dtype: The momentum's type. By default the parameter's, or float32 for float16.
         vocab_axis: The axis that holds the tokens. By default the leaf's name gives it.
         vocab_size: Rows from here on are padding. They count in no statistic, and stay zero.
@@ -73,7 +75,7 @@ def hilbert(
     schedule = _options.schedule("learning_rate", learning_rate)
     _options.number("beta", beta, below=1)
     _options.number("max_shift", max_shift)
-    _options.flag("center", center)
+    center = _options.optional_flag("center", center)
     momentum_dtype = _options.float_dtype("mu_dtype", mu_dtype)
 
     def init(head: Head) -> HilbertState:
@@ -82,7 +84,7 @@ def hilbert(
     return head_transform(
         init,
         _hilbert_update,
-        Layout(vocab_axis, vocab_size, replicated),
+        Layout(vocab_axis, vocab_size, replicated, centres=center is True),
         learning_rate=schedule,
         weight_decay=weight_decay,
         beta=beta,
@@ -98,17 +100,24 @@ def _hilbert_update(
     *,
     learning_rate: Array,
     beta: Array | float,
-    **options: Any,
+    max_shift: Array | float,
+    center: bool | None,
 ) -> tuple[Array, HilbertState]:
-    beta = jnp.asarray(beta, grad.dtype)
-    momentum = beta * state.momentum + (1 - beta) * grad
-    if options["center"]:
+    momentum, _, fade = update_momentum(grad, state.momentum, state.count, rows, beta)
+    if center:
         # Equal rows say nothing to softmax, and the stages below would enlarge their noise.
         learning_rate *= ~rows.are_equal(momentum, rows.eps)
 
-    splits = Split.HEAD, Split.PER_ROW
-    update, row_rms = by_token(_from_momentum, rows, splits, splits)(
-        momentum, state.row_rms, count=state.count, learning_rate=learning_rate, **options
+    takes = Split.HEAD, Split.PER_ROW, Split.PER_ROW
+    sharded = by_token(_from_momentum, rows, takes, (Split.HEAD, Split.PER_ROW))
+    update, row_rms = sharded(
+        momentum,
+        state.row_rms,
+        fade,
+        count=state.count,
+        learning_rate=learning_rate,
+        max_shift=max_shift,
+        center=should_centre(center, grad, rows),
     )
     return update, HilbertState(state.count, momentum, row_rms)
 
@@ -116,35 +125,37 @@ def _hilbert_update(
 def _from_momentum(
     momentum: Array,
     row_rms: Array,
+    fade: Array,
     rows: Rows,
     *,
     count: Array,
     learning_rate: Array,
     max_shift: Array | float,
-    center: bool,
+    center: Array | bool,
 ) -> tuple[Array, Array]:
     x, axis = newton_schulz(momentum, rows, steps=5), rows.axis
     # Separation needs the tokens on the first axis, and a matmul's result is free to transpose.
-    (x, rows), row_rms = rows.tokens_first(x), jnp.moveaxis(row_rms, axis, 0)
+    x, rows = rows.tokens_first(x)
+    row_rms, fade = jnp.moveaxis(row_rms, axis, 0), jnp.moveaxis(fade, axis, 0)
     divided, row_rms = divide_by_row_rms(x, row_rms, count, rows, beta=0.999, clip=3.0)
     x = divided.multiplied_out(rows)
-    x = rows.mask(x + separation.shift(x, rows, max_shift, seed=0, count=count))
+    # Separation shifts every row, so the rows that should rest are held back after it.
+    x = fade * rows.mask(x + separation.shift(x, rows, max_shift, seed=0, count=count))
     update = _with_diameter(-learning_rate, x, rows, center=center)
     return jnp.moveaxis(update, 0, axis), jnp.moveaxis(row_rms, 0, axis)
 
 
-def _with_diameter(wanted: Array, x: Array, rows: Rows, *, center: bool) -> Array:
+def _with_diameter(wanted: Array, x: Array, rows: Rows, *, center: Array | bool) -> Array:
     """Scales rows of moderate size to a diameter of at most |`wanted`|, and gives them its sign."""
-    if center:
-        diameter, mean = bound.tightest_ball(x, rows).bound, rows.mean(x)
-        x, largest_norm = x - mean, rows.max(bound.distances(x, mean, rows))
-    else:  # A shift that all rows share now counts, so they are held in a ball around the origin.
-        largest_norm = rows.max(rows.norms(x))
-        diameter = 2 * largest_norm * (1 + _margins.norm_error(rows.width, x.dtype))
+    mean = mean_row(x, rows, center)
+    largest_norm = rows.max(bound.distances(x, mean, rows))
+    # Where a shift that all rows share counts, they are held in a ball around the origin.
+    around_origin = 2 * largest_norm * (1 + _margins.norm_error(rows.width, x.dtype))
+    diameter = jnp.where(center, bound.tightest_ball(x, rows).bound, around_origin)
     # Leave room for two casts: to the gradient's type here, and to bfloat16 by the user.
     roundoff = 1.01 * (float(jnp.finfo(rows.dtype).eps) + float(jnp.finfo(jnp.bfloat16).eps)) / 2
     gain = _margins.unit_diameter_gain(diameter, largest_norm, roundoff)
-    return x * (gain * _margins.less_underflow(wanted, rows))
+    return (x - mean) * (gain * _margins.less_underflow(wanted, rows))
 
 
 def separate_rows(
@@ -242,7 +253,7 @@ def normalize_diameter(
         [[0.5, 0.0], [-0.5, 0.0]]
     """
     _options.flag("exact", exact)
-    layout = Layout(vocab_axis, vocab_size, replicated)
+    layout = Layout(vocab_axis, vocab_size, replicated, centres=True)
     return head_transform(no_state, _normalize_update, layout, exact=exact)
 
 

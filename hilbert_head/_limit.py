@@ -1,9 +1,10 @@
 """`limit_diameter`: clipping any optimizer's rows, with error feedback."""
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from hilbert_head import _margins, _options
 from hilbert_head._head import Head, Layout
@@ -12,15 +13,12 @@ from hilbert_head._rows import Rows
 from hilbert_head._state import LimitDiameterState
 from hilbert_head._transform import Transformation, head_transform, zero_count, zero_figure
 
-# The largest norm of a row's residual, in clipped updates. Without a cap, a token whose updates are
-# always too large would fall further behind for ever.
-MAX_DEBT = 32
-
 
 def limit_diameter(
     max_diameter: optax.ScalarOrSchedule,
     *,
     carry: bool = True,
+    beta: ArrayLike | None = None,
     mu_dtype: DTypeLike | None = None,
     vocab_axis: int | None = None,
     vocab_size: int | None = None,
@@ -29,15 +27,16 @@ def limit_diameter(
     """Holds any optimizer's update to a row diameter of `max_diameter`, rounding included.
 
         t_i    = x_i + debt_i
-        out_i  = t_i, clipped to norm max_diameter / 2
-        debt_i = t_i - out_i, clipped to 32 times that norm
+        out_i  = (1 - beta) t_i, clipped to norm max_diameter / 2
+        debt_i = t_i - out_i, clipped to max(32, beta / (1 - beta)) times that norm
 
-    `debt` is an error-feedback residual. A row that fits and has no debt passes unchanged.
-    A vector, such as the head's bias, counts as rows of width 1.
+    `debt` is an error-feedback residual. Without `beta`, a row that fits and has no debt passes
+    unchanged. A vector, such as the head's bias, counts as rows of width 1.
 
     Args:
         max_diameter: A number, or a schedule.
         carry: Whether to keep `debt`. False discards what is clipped, and keeps no V × d state.
+        beta: Momentum, kept in the debt as `paced` keeps it. By default there is none.
         mu_dtype: The type of `debt`. By default the parameter's, or float32 for float16.
         vocab_axis: The axis that holds the tokens. By default the leaf's name gives it.
         vocab_size: Rows from here on are padding. They count in no statistic, and stay zero.
@@ -59,6 +58,8 @@ def limit_diameter(
         ([[1.0], [0.25]], [[0.5], [0.0]])
     """
     _options.flag("carry", carry)
+    beta = 0 if beta is None else beta
+    check_beta(beta, carry)
     schedule = _options.schedule("max_diameter", max_diameter)
     debt_dtype = _options.float_dtype("mu_dtype", mu_dtype)
 
@@ -67,11 +68,30 @@ def limit_diameter(
         return LimitDiameterState(zero_count(), debt, zero_figure(), zero_figure())
 
     layout = Layout(vocab_axis, vocab_size, replicated, vectors=True)
-    return head_transform(init, _limit_update, layout, max_diameter=schedule)
+    return head_transform(init, _limit_update, layout, max_diameter=schedule, beta=beta)
+
+
+def check_beta(beta: ArrayLike, carry: bool, default: float = 0) -> None:
+    """Without `carry` there is no momentum, so asking for any but the default is an error."""
+    _options.number("beta", beta, below=1)
+    if carry or isinstance(beta, jax.core.Tracer):
+        return
+    # `optax.inject_hyperparams` passes the default on as an array, which may be in bfloat16.
+    if beta != 0 and abs(beta - default) > default / 256:
+        raise ValueError("beta > 0 requires carry=True, because the momentum is kept in the debt.")
+
+
+def max_debt(beta: Array | float) -> Array:
+    """The largest norm of a row's residual, in clipped updates.
+
+    Without a cap, a token whose updates are always too large would fall further behind for ever.
+    With momentum a steady row holds beta / (1 - beta) updates, so the cap must allow that.
+    """
+    return jnp.maximum(32, beta / (1 - beta))
 
 
 def _limit_update(
-    x: Array, state: LimitDiameterState, rows: Rows, *, max_diameter: Array
+    x: Array, state: LimitDiameterState, rows: Rows, *, max_diameter: Array, beta: Array | float
 ) -> tuple[Array, LimitDiameterState]:
     """Unlike the clip inside `paced`, this takes rows of any size, and its result is final.
 
@@ -86,17 +106,20 @@ def _limit_update(
 
     radius = _margins.clip_radius(_margins.less_underflow(max_diameter, rows), rows)
     total = rows.mask(x if state.debt is None else x + state.debt)
-    scale, norms = rows.scaled_norms(rounded(total))
+    due = rounded((1 - beta) * total)
+    scale, norms = rows.scaled_norms(due)
     clipped = norms > radius * scale
     # A clipped row is multiplied by `scale` and `gain` in turn, as their product could underflow.
     gain = radius * _margins.cast_margin(rows.dtype, norm_share=0.5) * reciprocal(norms)
-    update = rounded(jnp.where(clipped, rounded(total) * scale * gain, total))
+    update = rounded(jnp.where(clipped, due * scale * gain, due))
     state = state._replace(cut_share=rows.share(clipped))
     if state.debt is None:
         return update, state
 
     # The norm of each row's residual, in clipped updates.
-    behind = jnp.where(radius > 0, norms * reciprocal(radius) * reciprocal(scale) - 1, MAX_DEBT + 1)
-    behind = jnp.where(clipped, behind, 0)
-    debt = jnp.where(behind > MAX_DEBT, total * scale * (MAX_DEBT * gain), total - update)
-    return update, state._replace(debt=debt, largest_debt=rows.max(jnp.clip(behind, 0, MAX_DEBT)))
+    most = max_debt(beta)
+    due_now = jnp.where(radius > 0, norms * reciprocal(radius) * reciprocal(scale), most + 2)
+    due_now = jnp.where(norms > 0, due_now, 0)
+    behind = due_now / (1 - beta) - jnp.minimum(due_now, 1)
+    debt = jnp.where(behind > most, due * scale * (most * gain), total - update)
+    return update, state._replace(debt=debt, largest_debt=rows.max(jnp.clip(behind, 0, most)))

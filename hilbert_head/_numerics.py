@@ -58,6 +58,11 @@ def unit_scale(size: Array) -> Array:
     return jnp.where(jnp.isfinite(size), lax.bitcast_convert_type(bits, size.dtype), jnp.nan)
 
 
+def saturated(x: Array) -> Array:
+    """A size that may have overflowed, held to where `hypot` of two of them stays finite."""
+    return jnp.minimum(x, jnp.finfo(x.dtype).max / 2)
+
+
 def hypot(a: Array, b: Array) -> Array:
     """√(a² + b²) for a, b ≥ 0. The derivative of `jnp.hypot` is NaN for inputs below 1e-19."""
     scale = unit_scale(jnp.maximum(a, b))

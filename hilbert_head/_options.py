@@ -14,6 +14,9 @@ import optax
 # checkpoints lack. It leaves a NumPy scalar out.
 UNSTORED_ZERO = np.float32(0)
 
+# Options are multiplied by a few other factors in float32, whose range ends at 1e-38 and 3e38.
+_SMALLEST, _LARGEST = 1e-32, 1e32
+
 
 def _scalar(name: str, value: Any, *, integer: bool) -> float | None:
     """The value as a number, or None if it is traced."""
@@ -28,27 +31,41 @@ def _scalar(name: str, value: Any, *, integer: bool) -> float | None:
         )
         kind = "an integer" if integer else "a number"
         raise TypeError(f"{name} must be {kind}, but is {value!r}.{'' if integer else hint}")
-    return None if isinstance(value, jax.core.Tracer) else float(value)
+    if isinstance(value, jax.core.Tracer):
+        return None
+    # Python's own numbers are compared as they are, since an integer may be too long for a float.
+    found = value if isinstance(value, int) else float(value)
+    if abs(found) > _LARGEST:
+        raise ValueError(f"{name} is too large for float32 arithmetic. Keep it within {_LARGEST}.")
+    return float(found)
 
 
 def number(
     name: str, value: Any, *, low: float = 0, below: float = math.inf, integer: bool = False
 ) -> None:
     found = _scalar(name, value, integer=integer)
-    if found is not None and not low <= found < below:
+    # Just below 1, a decay would be rounded to 1 itself.
+    if found is not None and not (low <= found < below and (integer or np.float32(found) < below)):
         limit = "finite" if below == math.inf else f"below {below}"
         raise ValueError(f"{name} must be at least {low} and {limit}, but is {value}.")
 
 
 def positive(name: str, value: Any) -> None:
     found = _scalar(name, value, integer=False)
-    if found is not None and not 0 < found < math.inf:
-        raise ValueError(f"{name} must be positive and finite, but is {value}.")
+    if found is not None and not found >= _SMALLEST:
+        raise ValueError(f"{name} must be positive, and at least {_SMALLEST}, but is {value}.")
 
 
 def flag(name: str, value: Any) -> None:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, but is {value!r}.")
+
+
+def optional_flag(name: str, value: Any) -> bool | None:
+    if value is None:
+        return None
+    flag(name, value)
+    return bool(value)
 
 
 def schedule(name: str, value: optax.ScalarOrSchedule) -> optax.Schedule:

@@ -1,15 +1,15 @@
 """`paced`, the head optimizer that takes AdamW's learning rate and bounds every update."""
 
-import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from hilbert_head import _margins, _options
+from hilbert_head._centring import mean_row, should_centre
 from hilbert_head._geometry.bound import two_largest
 from hilbert_head._head import Head, Layout
-from hilbert_head._limit import MAX_DEBT
+from hilbert_head._limit import check_beta, max_debt
 from hilbert_head._numerics import clip_factor, reciprocal
 from hilbert_head._row_rms import divide_by_row_rms
 from hilbert_head._rows import Rows
@@ -17,16 +17,22 @@ from hilbert_head._state import AnyPacedState, MonitoredPacedState, PacedState
 from hilbert_head._transform import Transformation, head_transform, zero_count, zero_figure
 from hilbert_head._whitening import whiten
 
+DEFAULT_BETA = 0.4
+# The gain, the damping and the limit on whitening were chosen together, so that at AdamW's learning
+# rate a head learns more than AdamW's does, and forgets less (docs/defaults.md).
+_GAIN = 0.87
+_WHITENING = {"decay": 0.8, "damping": 0.2, "every": 8, "max_gain": 3.5}
+
 
 def paced(
     learning_rate: optax.ScalarOrSchedule,
     *,
     clip: ArrayLike | None = None,
     carry: bool = True,
-    beta: ArrayLike = 0.0,
+    beta: ArrayLike = DEFAULT_BETA,
     relative_eps: ArrayLike = _options.UNSTORED_ZERO,
     weight_decay: ArrayLike = 0.0,
-    center: bool = True,
+    center: bool | None = None,
     monitor: bool = False,
     mu_dtype: DTypeLike | None = None,
     vocab_axis: int | None = None,
@@ -37,29 +43,37 @@ def paced(
 
     With g_i the gradient's row for token i, and d the hidden size, each step computes
 
-        v_i    = the running mean of ‖g_i‖²     (decay 0.999, bias-corrected)
-        x_i    = g_i / √(v_i + relative_eps² · mean v)
+        n_i    = ‖g_i‖
+        k      = exp(Σ n_i log n_i / Σ n_i)     (about the norm that one occurrence gives a row)
+        a      = (1 - mean n / k)²              (near 1 if most tokens are absent from the batch)
+        v_i    = the running mean of (1 - a) n_i² + a n_i k     (decay 0.999, bias-corrected)
+        x_i    = 0.87 g_i / √(v_i + relative_eps² · mean v)
         R      = 0.8 R + 0.2 XᵀX / tr(XᵀX)      (on steps 1 to 8, then every 8th)
-        P      = (R + 0.1 tr(R) / d · I)^(-1/2), scaled so that tr(P R P) = tr(R)
+        P      = (R + 0.2 tr(R) / d · I)^(-1/2), scaled so that tr(P R P) = tr(R), or less if
+                 that could lengthen some direction more than 3.5 times
         t_i    = x_i P + debt_i
         u_i    = (1 - beta) t_i, clipped to norm `clip`
         debt_i = t_i - u_i, clipped to norm max(32, beta / (1 - beta)) · `clip`
-        update = -learning_rate · √d · (u - mean row of u)
+        update = -learning_rate · √d · (u, less its mean row if the loss ignores that)
 
+    n_i k is the row's Fisher information. It keeps the tiny gradient of a token that never occurs
+    from becoming a full-sized update, which would make a fine-tuned model forget that token.
     `debt` is an error-feedback residual: what the clip removes from one update is applied in the
     next ones. No two rows of an update are further apart than 2 · `clip` · √d · `learning_rate`,
     rounding included, so no log-odds changes by more than that times the hidden state's norm.
+
+    A spike in the gradient does not stall later updates. A NaN or an infinity makes one update NaN,
+    and leaves the state as it was. A head that is stored in 16 bits is rounded stochastically.
 
     Args:
         learning_rate: The learning rate or schedule that you would give AdamW.
         clip: The largest norm of a row of u. By default 1, or 8 without `carry`.
         carry: Whether to keep `debt`. False discards what is clipped, and keeps no V × d state.
-        beta: Momentum. A row applies only 1 - `beta` of its total in each step. It needs `carry`.
-        relative_eps: Adam's ε, in units of the RMS over all rows. With 0, a token that never occurs
-            is pushed down by full-sized updates, and a fine-tuned model forgets it. To fine-tune,
-            pass 3, with `carry=False` and three times the body's learning rate.
+        beta: Momentum. A row applies only 1 - `beta` of its total in each step. Without `carry`
+            there is no momentum.
+        relative_eps: A further floor, like Adam's ε, in units of the RMS over all rows.
         weight_decay: Decoupled decay, times the learning rate as in AdamW. The bound excludes it.
-        center: False keeps the mean row, as a tied embedding needs.
+        center: Whether to subtract the mean row. By default, where the loss ignores it.
         monitor: Whether to record a bound on each update's diameter, before decay, for
             `read_geometry`. It comes from row norms that are computed anyway.
         mu_dtype: The type of `debt`. By default the parameter's, or float32 for float16.
@@ -82,17 +96,15 @@ def paced(
         >>> tx = hh.paced(0.01)
         >>> grads = {"kernel": jax.random.normal(jax.random.key(0), (16, 100))}
         >>> updates, state = tx.update(grads, tx.init(grads))
-        >>> bool(0.06 < hh.diameter(updates["kernel"], vocab_axis=1) <= 2 * 4 * 0.01)
+        >>> bool(0.03 < hh.diameter(updates["kernel"], vocab_axis=1) <= 2 * 4 * 0.01)
         True
     """
     schedule = _options.schedule("learning_rate", learning_rate)
     _options.flag("carry", carry)
-    _options.flag("center", center)
+    center = _options.optional_flag("center", center)
     _options.flag("monitor", monitor)
-    _options.number("beta", beta, below=1)
+    check_beta(beta, carry, default=DEFAULT_BETA)
     _options.number("relative_eps", relative_eps)
-    if not carry and not isinstance(beta, jax.core.Tracer) and beta != 0:
-        raise ValueError("beta > 0 requires carry=True, because the momentum is kept in the debt.")
     clip = clip_or_default(clip, carry)
     _options.positive("clip", clip)
     debt_dtype = _options.float_dtype("mu_dtype", mu_dtype)
@@ -112,7 +124,7 @@ def paced(
     return head_transform(
         init,
         _paced_update,
-        Layout(vocab_axis, vocab_size, replicated),
+        Layout(vocab_axis, vocab_size, replicated, centres=center is True),
         learning_rate=schedule,
         weight_decay=weight_decay,
         clip=clip,
@@ -135,13 +147,20 @@ def _paced_update(
     clip: Array | float,
     beta: Array | float,
     relative_eps: Array | float,
-    center: bool,
+    center: bool | None,
 ) -> tuple[Array, AnyPacedState]:
     x, row_rms = divide_by_row_rms(
-        grad, state.row_rms, state.count, rows, beta=0.999, relative_eps=relative_eps
+        grad,
+        state.row_rms,
+        state.count,
+        rows,
+        beta=0.999,
+        fisher=True,
+        relative_eps=relative_eps,
     )
+    x = x._replace(gain=_GAIN * x.gain)
     whitened, gram, preconditioner = whiten(
-        x, state.gram, state.preconditioner, state.count, rows, decay=0.8, damping=0.1, every=8
+        x, state.gram, state.preconditioner, state.count, rows, **_WHITENING
     )
 
     # Error feedback: add what was clipped earlier. Each row then applies a share of its total.
@@ -150,20 +169,20 @@ def _paced_update(
     radius = _margins.clip_radius(diameter, rows)
     applied = (1 - beta) * clip_factor((1 - beta) * norms, radius)
     update = applied * total
+    mean = mean_row(update, rows, should_centre(center, grad, rows))
     clipped = (1 - beta) * norms > radius
     state = state._replace(
         row_rms=row_rms, gram=gram, preconditioner=preconditioner, cut_share=rows.share(clipped)
     )
 
     if state.debt is not None:
-        # With momentum a steady row holds beta / (1 - beta) updates, so the cap must allow that.
-        max_debt = jnp.maximum(MAX_DEBT, beta / (1 - beta)) * radius
-        kept = (1 - applied) * clip_factor((1 - applied) * norms, max_debt)
+        kept = (1 - applied) * clip_factor((1 - applied) * norms, max_debt(beta) * radius)
         largest_debt = rows.max(kept * norms) * reciprocal(radius)
+        # This makes the new debt wait for the mean row. Written any earlier, it would overwrite the
+        # old debt while the update still needs it, and XLA would copy that first.
+        kept, mean = lax.optimization_barrier((kept, mean))
         state = state._replace(debt=kept * total, largest_debt=largest_debt)
 
-    if center:  # This leaves the diameter unchanged.
-        update -= rows.mean(update)
     # AdamW's entries have size 1, so its rows have norm √d. That makes the learning rate AdamW's.
     scale = _margins.safe_scale(-learning_rate * rows.width**0.5, diameter, rows)
     if isinstance(state, MonitoredPacedState):
@@ -172,4 +191,4 @@ def _paced_update(
         share = two_largest((applied * norms).ravel(), rows) * reciprocal(2 * radius)
         guarantee = jnp.abs(learning_rate) * rows.width**0.5 * diameter
         state = state._replace(diameter_bound=jnp.minimum(share, 1) * guarantee)
-    return scale * update, state
+    return scale * (update - mean), state

@@ -8,8 +8,9 @@ from jax.typing import ArrayLike
 
 from hilbert_head import _options
 from hilbert_head._head import Head, Layout
-from hilbert_head._numerics import hypot, reciprocal, safe_sqrt, unit_scale
+from hilbert_head._numerics import hypot, reciprocal, safe_sqrt, saturated, unit_scale
 from hilbert_head._rows import Rows, ScaledRows
+from hilbert_head._spikes import SPIKE, find_spikes
 from hilbert_head._state import RowRmsState
 from hilbert_head._transform import Transformation, head_transform, zero_count
 
@@ -18,6 +19,7 @@ def scale_by_row_rms(
     beta: ArrayLike = 0.99,
     clip: ArrayLike | None = 1.5,
     *,
+    fisher: bool = False,
     relative_eps: ArrayLike = _options.UNSTORED_ZERO,
     vocab_axis: int | None = None,
     vocab_size: int | None = None,
@@ -29,12 +31,16 @@ def scale_by_row_rms(
         r_i = √((v_i + relative_eps² · mean v) / (1 - betaᵗ))
         out = g_i / max(clip · r_i, ‖g_i‖)
 
+    A gradient of more than 4 times the running size, over all rows together, is a spike. It is
+    divided by its own size, and raises each v_i only as much as a gradient of 4 times would.
     The state is one float a token.
 
     Args:
         beta: The decay of the mean square.
         clip: A row of this many times its RMS comes out with norm 1, and no row has a larger one.
             None only divides by the RMS, which leaves a norm of at most 1 / √(1 - beta).
+        fisher: Whether to blend each row's Fisher information into ‖g_i‖², as `paced` does. That
+            only makes sense if the input is the gradient of a softmax.
         relative_eps: Adam's ε, in units of the RMS over all rows. A row whose gradient stays far
             below that comes out small, where with 0 it comes out as large as any other.
         vocab_axis: The axis that holds the tokens. By default the leaf's name gives it.
@@ -55,6 +61,7 @@ def scale_by_row_rms(
         [[0.5, 0.0], [0.0, 0.5]]
     """
     _options.number("beta", beta, below=1)
+    _options.flag("fisher", fisher)
     _options.number("relative_eps", relative_eps)
     if clip is not None:
         _options.positive("clip", clip)
@@ -64,7 +71,13 @@ def scale_by_row_rms(
 
     layout = Layout(vocab_axis, vocab_size, replicated)
     return head_transform(
-        init, _row_rms_update, layout, beta=beta, clip=clip, relative_eps=relative_eps
+        init,
+        _row_rms_update,
+        layout,
+        beta=beta,
+        clip=clip,
+        fisher=fisher,
+        relative_eps=relative_eps,
     )
 
 
@@ -83,20 +96,30 @@ def divide_by_row_rms(
     *,
     beta: Array | float,
     clip: Array | float | None = None,
+    fisher: bool = False,
     relative_eps: Array | float = 0,
 ) -> tuple[ScaledRows, Array]:
     """The rule of `scale_by_row_rms`. It returns the divided rows and their new RMS.
 
     The state holds the bias-corrected root, since a mean square would overflow at norms of 1e19.
     """
+    x_masked, known = rows.mask(x), jnp.abs(row_rms)
+    newest = rows.true_norms(x_masked)
+    if fisher:
+        newest = _with_fisher_information(newest, rows)
+    spikes = find_spikes(newest, known, count, rows)
+
     decay = jnp.asarray(beta, x.dtype)
     weight = jnp.minimum((1 - decay) / (1 - decay**count), 1)  # Of this step, in the average.
-    scale, norms = rows.scaled_norms(rows.mask(x))
-    newest = jnp.minimum(norms * reciprocal(scale), jnp.finfo(x.dtype).max / 2)
-    average = hypot(safe_sqrt(1 - weight) * row_rms, safe_sqrt(weight) * newest)
+    weight = jnp.where(spikes.first, 1, weight)
+    # A spike says nothing reliable about any one row, so it raises all of them alike.
+    counted = jnp.where(spikes.now, saturated(SPIKE * known), newest)
+    average = hypot(safe_sqrt(1 - weight) * known, safe_sqrt(weight) * counted)
     # A token that `adapt_state` added has no history, and minus a typical RMS marks that.
-    row_rms = jnp.where(row_rms < 0, rows.mask(jnp.maximum(-row_rms, newest)), average)
-    floored = _with_floor(row_rms, relative_eps, rows)
+    row_rms = jnp.where(row_rms < 0, rows.mask(jnp.maximum(known, counted)), average)
+
+    floored = _with_floor(jnp.where(spikes.now, newest, row_rms), relative_eps, rows)
+    scale, norms = rows.scaled_norms(x_masked)
     if clip is None:  # The maximum only matters where the RMS has underflowed or saturated.
         divisor = jnp.maximum(floored * scale, safe_sqrt(weight) * norms)
     else:
@@ -104,12 +127,29 @@ def divide_by_row_rms(
     return ScaledRows(x, scale, norms, reciprocal(divisor)), row_rms
 
 
+def _with_fisher_information(norms: Array, rows: Rows) -> Array:
+    """The root of a blend of each row's squared norm n² with its Fisher information n · u.
+
+    Here u is the norm that one occurrence of a token gives its row. The row of an absent token has
+    a norm of about u times the token's expected count. Had the token occurred as often as the model
+    expects, the row's mean square would be n · u, which is far above n².
+
+    In a small batch, most of the norms' total belongs to tokens that occur once or a few times, so
+    their geometric mean, weighted by themselves, stands in for u. In a batch that covers much of
+    the vocabulary, that mean overstates u, and n² is already close to the Fisher information. So
+    the blend follows the share of the vocabulary that is covered, which is the mean norm over u.
+    """
+    scale = unit_scale(rows.peak(norms))
+    scaled = norms * scale
+    logs = jnp.log(jnp.where(scaled < jnp.finfo(norms.dtype).tiny, 1, scaled))
+    occurrence = jnp.exp(rows.sum(scaled * logs) * reciprocal(rows.sum(scaled)))
+    weight = (1 - rows.mean(scaled) * reciprocal(occurrence)) ** 2
+    blend = (1 - weight) * norms + weight * occurrence * reciprocal(scale)
+    return safe_sqrt(norms) * safe_sqrt(blend)
+
+
 def _with_floor(row_rms: Array, relative_eps: Array | float, rows: Rows) -> Array:
     """√(r² + relative_eps² · mean r²) for each row's RMS r, without squaring an r of any size."""
     if isinstance(relative_eps, int | float) and relative_eps == 0:
         return row_rms
-    scale = unit_scale(rows.peak(row_rms))
-    overall = safe_sqrt(rows.mean((row_rms * scale) ** 2)) * reciprocal(scale)
-    floor = jnp.minimum(relative_eps * overall, jnp.finfo(row_rms.dtype).max / 2)
-    # A traced 0 must change nothing either, even beside a row that is NaN.
-    return jnp.where(relative_eps == 0, row_rms, hypot(row_rms, floor))
+    return hypot(row_rms, saturated(relative_eps * rows.rms(row_rms)))

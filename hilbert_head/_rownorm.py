@@ -6,7 +6,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from hilbert_head import _options
+from hilbert_head._centring import mean_row, should_centre
 from hilbert_head._head import Layout
+from hilbert_head._momentum import update_momentum
 from hilbert_head._numerics import reciprocal, unit_scale
 from hilbert_head._rows import Rows
 from hilbert_head._state import RowNormState
@@ -19,6 +21,7 @@ def rownorm(
     beta: ArrayLike = 0.95,
     eps: ArrayLike = 1e-8,
     weight_decay: ArrayLike = 0.0,
+    center: bool | None = None,
     mu_dtype: DTypeLike | None = None,
     vocab_axis: int | None = None,
     vocab_size: int | None = None,
@@ -27,8 +30,7 @@ def rownorm(
     """Projected RowNorm, which gives every row of the update the same norm before it centres them.
 
         m      = beta m + (1 - beta) g
-        c      = (m - mean row of m) / (1 - betaᵗ)
-        u_i    = c_i / (‖c_i‖ + eps)
+        u_i    = m_i / (‖m_i‖ + eps · (1 - betaᵗ))
         update = -learning_rate · (u - mean row of u)
 
     With `beta` and `eps` at 0, it keeps at least 1/√2 of the best first-order decrease of the loss
@@ -39,6 +41,7 @@ def rownorm(
         beta: The momentum's decay.
         eps: Added to each row's norm.
         weight_decay: Decoupled decay, times the learning rate as in AdamW. The bound excludes it.
+        center: Whether to subtract the mean row. By default, where the loss ignores it.
         mu_dtype: The momentum's type. By default the parameter's, or float32 for float16.
         vocab_axis: The axis that holds the tokens. By default the leaf's name gives it.
         vocab_size: Rows from here on are padding. They count in no statistic, and stay zero.
@@ -55,22 +58,24 @@ def rownorm(
 
     Examples:
         >>> tx = hh.rownorm(0.5, vocab_axis=0)
-        >>> grad = jnp.array([[3.0, 1.0], [-3.0, 1.0]])
+        >>> grad = jnp.array([[3.0, 0.0], [-3.0, 0.0]])
         >>> (tx.update(grad, tx.init(grad))[0].round(3) + 0).tolist()
         [[-0.5, 0.0], [0.5, 0.0]]
     """
     schedule = _options.schedule("learning_rate", learning_rate)
     _options.number("beta", beta, below=1)
     _options.number("eps", eps)
+    center = _options.optional_flag("center", center)
     momentum_dtype = _options.float_dtype("mu_dtype", mu_dtype)
     return head_transform(
         lambda head: RowNormState(zero_count(), head.zeros(momentum_dtype)),
         _rownorm_update,
-        Layout(vocab_axis, vocab_size, replicated),
+        Layout(vocab_axis, vocab_size, replicated, centres=center is True),
         learning_rate=schedule,
         weight_decay=weight_decay,
         beta=beta,
         eps=eps,
+        center=center,
     )
 
 
@@ -82,19 +87,17 @@ def _rownorm_update(
     learning_rate: Array,
     beta: Array | float,
     eps: Array | float,
+    center: bool | None,
 ) -> tuple[Array, RowNormState]:
-    beta = jnp.asarray(beta, grad.dtype)
-    momentum = beta * state.momentum + (1 - beta) * grad
-    scale = unit_scale(rows.peak(momentum))  # This keeps the sums below in range.
-    scaled = rows.mask(momentum) * scale
-    centred = rows.mask(scaled - rows.mean(scaled))
-    norms = rows.norms(centred)
+    momentum, _, fade = update_momentum(grad, state.momentum, state.count, rows, beta)
+    scale, norms = rows.scaled_norms(momentum)
     # Bias correction scales the rows and their norms alike, so it only acts on eps.
-    gain = reciprocal(norms + eps * (1 - beta**state.count) * scale)
-    # Rows that are equal but for rounding get no update.
-    gain *= rows.max(norms) > 4 * rows.eps * rows.width**0.5
-    update = gain * centred
-    return -learning_rate * (update - rows.mean(update)), state._replace(momentum=momentum)
+    correction = 1 - jnp.asarray(beta, grad.dtype) ** state.count
+    update = momentum * scale * (fade * reciprocal(norms + eps * correction * scale))
+    # Centring comes last. A soft-cap or a z-loss gives the gradient a mean row, which would swamp
+    # the rows of rare tokens if it were subtracted before they are normalised.
+    update -= mean_row(update, rows, should_centre(center, grad, rows))
+    return -learning_rate * update, state._replace(momentum=momentum)
 
 
 def center_rows(
@@ -126,7 +129,8 @@ def center_rows(
         >>> tx.update(x, tx.init(x))[0].tolist()
         [[-1.0, 0.0], [1.0, 0.0]]
     """
-    return head_transform(no_state, _center_update, Layout(vocab_axis, vocab_size, replicated))
+    layout = Layout(vocab_axis, vocab_size, replicated, centres=True)
+    return head_transform(no_state, _center_update, layout)
 
 
 def _center_update(x: Array, state: optax.EmptyState, rows: Rows) -> tuple[Array, optax.EmptyState]:

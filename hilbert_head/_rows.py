@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from hilbert_head._devices import Devices
 from hilbert_head._matmul import Matmul
-from hilbert_head._numerics import magnitude, safe_sqrt, unit_scale
+from hilbert_head._numerics import magnitude, reciprocal, safe_sqrt, saturated, unit_scale
 
 # Tensor cores truncate as they accumulate, so their error grows with the length of a sum. Over
 # 130,000 rows it can give a Gram matrix a negative eigenvalue that is larger than the damping.
@@ -99,6 +99,16 @@ class Rows:
         """
         scale = unit_scale(magnitude(lax.stop_gradient(x)).max(1 - self.axis, keepdims=True))
         return scale, self.norms(x * scale)
+
+    def true_norms(self, x: Array) -> Array:
+        """The norm of each row, for rows of any size. It is NaN for a row that is not finite."""
+        scale, norms = self.scaled_norms(x)
+        return saturated(norms * reciprocal(scale))
+
+    def rms(self, values: Array) -> Array:
+        """The root mean square of one value of any size for each row, without the padding."""
+        scale = unit_scale(self.peak(values))
+        return (safe_sqrt(self.mean((values * scale) ** 2)) * reciprocal(scale)).squeeze()
 
     def max(self, values: Array) -> Array:
         """The largest of `values` on any device."""

@@ -7,6 +7,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from hilbert_head import _margins, _options
 from hilbert_head._head import Layout
+from hilbert_head._momentum import update_momentum
 from hilbert_head._numerics import reciprocal, safe_sqrt, unit_scale
 from hilbert_head._rows import Rows
 from hilbert_head._state import SinkhornState
@@ -89,9 +90,8 @@ def _sinkhorn_update(
     update_rms: Array | float,
     threshold: Array | float,
 ) -> tuple[Array, SinkhornState]:
-    grad = rows.mask(grad)
-    momentum = beta * state.momentum + (1 - beta) * grad
-    x = beta * momentum + (1 - beta) * grad
+    momentum, newest, fade = update_momentum(grad, state.momentum, state.count, rows, beta)
+    x = beta * momentum + newest
     x *= unit_scale(rows.peak(x))  # This keeps the squares below in range.
     norms = rows.norms(x)
     x *= jnp.where(norms <= threshold * rows.mean(norms), 0, reciprocal(norms))
@@ -106,6 +106,6 @@ def _sinkhorn_update(
         row_gain = reciprocal(rows.norms(x * column_gain))
 
     diameter = jnp.asarray(2, x.dtype)
-    update = x * column_gain * (row_gain * _margins.clip_radius(diameter, rows))
+    update = x * column_gain * (fade * row_gain * _margins.clip_radius(diameter, rows))
     scale = _margins.safe_scale(-learning_rate * update_rms * rows.width**0.5, diameter, rows)
     return scale * update, state._replace(momentum=momentum)

@@ -11,7 +11,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from hilbert_head import _options
-from hilbert_head._head import Head, Layout, Rule
+from hilbert_head._head import Head, Layout, Parameter, Rule
+from hilbert_head._rounding import is_narrow
 from hilbert_head._state import LIKE_PARAMS
 from hilbert_head._tree.paths import named_leaves, with_leaves
 
@@ -38,7 +39,7 @@ def head_transform(
     """Treats every leaf as a head, and keeps the states of all heads in one.
 
     Args:
-        init: Makes the state of one head. Any state has a field `count`, which is advanced here.
+        init: Makes the state of one head. Any state has a field `count`, which is advanced for it.
         rule: `rule(grad, state, rows, **options)` returns one head's update and new state.
         layout: Where each head's tokens are.
         weight_decay: This times the option `learning_rate` times the parameters is subtracted.
@@ -53,7 +54,7 @@ def head_transform(
     def update_fn(
         updates: optax.Updates, state: Any, params: optax.Params | None = None, **_: Any
     ) -> tuple[optax.Updates, optax.OptState]:
-        heads, decayed = layout.heads(updates), _decayed_params(weight_decay, updates, params)
+        heads = layout.heads(updates)
         if not heads:
             return updates, state
         if init is no_state:
@@ -62,10 +63,13 @@ def head_transform(
 
         states = _unpacked(state, [_shapes(init, head) for head in heads])
         now = {k: jnp.asarray(v(state.count)) if callable(v) else v for k, v in options.items()}
-        count, results = optax.safe_increment(state.count), []
-        for i, head in enumerate(heads):
-            decay = (now["learning_rate"], weight_decay, decayed[i]) if decayed else None
-            results.append(head.apply(rule, states[i]._replace(count=count), now, decay))
+        parameters: Sequence[Parameter | None] = [None] * len(heads)
+        if (
+            "learning_rate" in now
+        ):  # Only an optimizer's result is added to the parameters as it is.
+            parameters = _parameters(updates, params, now["learning_rate"], weight_decay)
+        each = zip(heads, states, parameters, strict=True)
+        results = [head.apply(rule, own, now, parameter) for head, own, parameter in each]
         new_updates, new_states = zip(*results, strict=True)
         return with_leaves(updates, new_updates), _packed(new_states, updates, state)
 
@@ -132,24 +136,31 @@ def _unpacked(state: Any, shapes: list[Any]) -> list[Any]:
     return [state_class(*values) for values in zip(*fields, strict=True)]
 
 
-def _decayed_params(
-    weight_decay: ArrayLike, updates: optax.Updates, params: optax.Params | None
-) -> list[Array]:
-    """Each head's own parameter, or none if there is no decay.
+def _parameters(
+    updates: optax.Updates,
+    params: optax.Params | None,
+    learning_rate: Array,
+    weight_decay: ArrayLike,
+) -> list[Parameter | None]:
+    """Each head's own parameter, where it decays or is stored in 16 bits.
 
     `params` may hold more leaves than `updates`, whose gradients are None.
     """
+    heads, leaves = named_leaves(updates), named_leaves(params)
     if params is None and not isinstance(weight_decay, jax.core.Tracer) and weight_decay != 0:
         raise ValueError("weight_decay needs the parameters: call update(grads, state, params).")
-    if params is None or (isinstance(weight_decay, int | float) and weight_decay == 0):
-        return []
-    heads, leaves = named_leaves(updates), named_leaves(params)
+    decays = params is not None and not (
+        isinstance(weight_decay, int | float) and weight_decay == 0
+    )
+    if not decays and not any(is_narrow(getattr(leaf.value, "dtype", None)) for leaf in leaves):
+        return [None] * len(heads)
     if len(leaves) != len(heads):
         paths = {head.path for head in heads}
         leaves = [leaf for leaf in leaves if leaf.path in paths]
     if [leaf.shape for leaf in leaves] != [head.shape for head in heads]:
         raise ValueError(
-            f"weight_decay needs a parameter for each of {', '.join(map(str, heads))}. "
-            "Pass params with the structure of the gradients."
+            f"The update needs a parameter for each of {', '.join(map(str, heads))}. "
+            "Pass parameters with the structure of the gradients."
         )
-    return [leaf.value for leaf in leaves]
+    decay = learning_rate * weight_decay if decays else None
+    return [Parameter(leaf.value, decay) for leaf in leaves]

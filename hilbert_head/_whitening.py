@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -26,6 +27,7 @@ def scale_by_running_gram(
     damping: ArrayLike = 0.1,
     every: int = 8,
     *,
+    max_gain: ArrayLike | None = None,
     vocab_axis: int | None = None,
     vocab_size: int | None = None,
     replicated: bool = False,
@@ -43,6 +45,8 @@ def scale_by_running_gram(
         decay: The share of R that a refresh keeps.
         damping: Added to the eigenvalues of R, in units of their mean. At least 1e-5 d is added.
         every: Each of the first `every` steps refreshes, and then each multiple of it.
+        max_gain: P is scaled down where it could lengthen some direction more than this many
+            times, which happens if one direction holds nearly all of X. By default it never is.
         vocab_axis: The axis that holds the tokens. By default the leaf's name gives it.
         vocab_size: Rows from here on are padding. They count in no statistic, and stay zero.
         replicated: Inside `shard_map` or `pmap`, a promise that each device holds the whole head.
@@ -64,15 +68,19 @@ def scale_by_running_gram(
     _options.positive("damping", damping)
     _options.number("every", every, low=1, below=2**31, integer=True)
 
+    if max_gain is not None:
+        _options.positive("max_gain", max_gain)
+
     def init(head: Head) -> RunningGramState:
         return RunningGramState(zero_count(), head.zeros_square(), head.zeros_square())
 
     layout = Layout(vocab_axis, vocab_size, replicated)
-    return head_transform(init, _gram_update, layout, decay=decay, damping=damping, every=every)
+    options = {"decay": decay, "damping": damping, "every": every, "max_gain": max_gain}
+    return head_transform(init, _gram_update, layout, **options)
 
 
 def _gram_update(
-    grad: Array, state: RunningGramState, rows: Rows, **options: Array | float
+    grad: Array, state: RunningGramState, rows: Rows, **options: Any
 ) -> tuple[Array, RunningGramState]:
     scale, norms = rows.scaled_norms(rows.mask(grad))
     x = ScaledRows(grad, scale, norms, gain=reciprocal(scale))
@@ -90,6 +98,7 @@ def whiten(
     decay: Array | float,
     damping: Array | float,
     every: Array | float,
+    max_gain: Array | float | None,
 ) -> tuple[Array, Array, Array]:
     """The rule of `scale_by_running_gram`. It returns X P, R and P.
 
@@ -106,7 +115,9 @@ def whiten(
     arrays = x.unscaled.astype(rows.dtype), x.scale, weights, gram, preconditioner
     takes = Split.HEAD, Split.PER_ROW, Split.PER_ROW, Split.SQUARE, Split.SQUARE
     sharded = by_token(_precondition, rows, takes, (Split.HEAD, Split.SQUARE, Split.SQUARE))
-    product, gram, preconditioner = sharded(*arrays, due=due, decay=decay, damping=damping)
+    product, gram, preconditioner = sharded(
+        *arrays, due=due, decay=decay, damping=damping, max_gain=max_gain
+    )
     return x.gain * product, gram, preconditioner
 
 
@@ -121,13 +132,14 @@ def _precondition(
     due: Array,
     decay: Array | float,
     damping: Array | float,
+    max_gain: Array | float | None,
 ) -> tuple[Array, Array, Array]:
     """The part of `whiten` that needs whole rows on each device."""
 
     def refresh() -> tuple[Array, Array]:
         newest = rows.devices.sum(rows.gram(grad, scale, weights, matmul=_matmul.one_pass))
         new = _average(gram, newest, decay, rows.square_devices)
-        return new, _inverse_root(new, preconditioner, damping, rows.square_devices)
+        return new, _inverse_root(new, preconditioner, damping, max_gain, rows.square_devices)
 
     r, p = when(due, refresh, (gram, preconditioner))
     matmul = functools.partial(_matmul.one_pass, round_result=True)
@@ -142,8 +154,14 @@ def _average(old: Array, newest: Array, decay: Array | float, devices: Devices) 
     return jnp.where(trace == 0, old, decay * old + (1 - decay) * newest * reciprocal(trace))
 
 
-def _inverse_root(r: Array, previous: Array, damping: Array | float, devices: Devices) -> Array:
-    """P = (R + damping · tr(R) / d · I)^(-1/2), scaled so that tr(P R P) = tr(R).
+def _inverse_root(
+    r: Array,
+    previous: Array,
+    damping: Array | float,
+    max_gain: Array | float | None,
+    devices: Devices,
+) -> Array:
+    """P = (R + damping · tr(R) / d · I)^(-1/2), scaled so that tr(P R P) = tr(R) if it may be.
 
     Each device holds a slice of the rows of `r`, of the `previous` P and of the result.
 
@@ -169,13 +187,15 @@ def _inverse_root(r: Array, previous: Array, damping: Array | float, devices: De
         return matmul(p, factor), m, factor, floor
 
     m = (r * reciprocal(trace) + shift * eye) / (1 + shift)
-    p, floor = next_factor(m, jnp.sqrt(shift / (1 + shift)))
+    least_root = jnp.sqrt(shift / (1 + shift))  # So no eigenvalue of P is above its reciprocal.
+    p, floor = next_factor(m, least_root)
     # The loop is unrolled, as `when` asks. A traced damping gets the steps that the least needs.
     least = max(damping / width if isinstance(damping, int | float) else 0, _LEAST_DAMPING)
     steps = math.ceil(math.log(1 + 1 / least, 2.5) / 2) + 2
     p, m, *_ = lax.fori_loop(0, steps, step, (p, m, devices.gather(p), floor), unroll=True)
     whitened_trace = devices.sum(jnp.sum(matmul(r, devices.gather(p)) * p))
-    p *= safe_sqrt(trace * reciprocal(whitened_trace))
+    keeps_size = safe_sqrt(trace * reciprocal(whitened_trace))
+    p *= keeps_size if max_gain is None else jnp.minimum(keeps_size, max_gain * least_root)
 
     # If rounding has given R an eigenvalue below -shift, M diverges and P is useless. Keep the
     # previous P then, or the identity if there is none, so that the head goes on training. A NaN in

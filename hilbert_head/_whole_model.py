@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from hilbert_head import _options
 from hilbert_head._head import Layout
-from hilbert_head._paced import clip_or_default, paced
+from hilbert_head._paced import DEFAULT_BETA, clip_or_default, paced
 from hilbert_head._routing import label_tree
 from hilbert_head._transform import Transformation
 from hilbert_head._tree.choice import choose_unmasked
@@ -20,13 +20,18 @@ from hilbert_head._tree.paths import Leaf, masked_leaves, named_leaves
 from hilbert_head._tree.survey import Survey, survey
 
 LOGGER = logging.getLogger("hilbert_head")
+_CENTRING = {
+    True: "centred",
+    False: "not centred",
+    None: "centred if the loss ignores the mean row",
+}
 
 
 def options_for(heads: list[Leaf], tree: Survey, given: dict[str, Any]) -> dict[str, Any]:
     """`paced`'s keywords: those `given`, with what the tree shows for `center` and `vocab_axis`."""
     facts, options = [tree.facts(head) for head in heads], dict(given)
     if options.get("center") is None:
-        options["center"] = not any(fact.tied for fact in facts)
+        options["center"] = False if any(fact.tied for fact in facts) else None
     axes = {fact.vocab_axis for fact in facts}
     if options.get("vocab_axis") is None and len(axes) == 1:
         options["vocab_axis"] = axes.pop()
@@ -38,9 +43,9 @@ def options_for(heads: list[Leaf], tree: Survey, given: dict[str, Any]) -> dict[
             "with_paced_head(..., head=...) for each."
         )
     for head in heads:
-        if options["center"] and head.shape[_axis(head, options)] == 1:
+        if options["center"] is not False and head.shape[_axis(head, options)] == 1:
             raise ValueError(
-                f"{head} has one output, so centring would make its update zero. In a critic or a "
+                f"{head} has one output, so it is no language model's head. In a critic or a "
                 f"reward model, {KEEP_PLAIN}. To train it with paced anyway, pass center=False."
             )
     return options
@@ -64,8 +69,7 @@ def describe(heads: list[Leaf], tree: Survey, learning_rate: Any, options: dict[
                 bound += f" = {factor * clip * learning_rate:.3g}"
         return (
             f"paced trains {head}: tokens on axis {axis}, "
-            f"{'tied' if tree.facts(head).tied else 'untied'}, "
-            f"{'centred' if options['center'] else 'not centred'}. "
+            f"{'tied' if tree.facts(head).tied else 'untied'}, {_CENTRING[options['center']]}. "
             f"An update's row diameter is at most {bound}."
         )
 
@@ -80,7 +84,7 @@ def with_paced_head(
     by_variable: bool | None = None,
     clip: ArrayLike | None = None,
     carry: bool = True,
-    beta: ArrayLike = 0.0,
+    beta: ArrayLike = DEFAULT_BETA,
     relative_eps: ArrayLike = _options.UNSTORED_ZERO,
     weight_decay: ArrayLike = 0.0,
     center: bool | None = None,
@@ -110,11 +114,10 @@ def with_paced_head(
         clip: The largest norm of a row, in units of √d · `learning_rate`. By default 1, or 8
             without `carry`. An update's diameter is at most twice that.
         carry: Whether what is clipped is added to later updates. False keeps no V × d state.
-        beta: Momentum. It needs `carry`. From about 64k tokens a step, pass 0.6.
-        relative_eps: Adam's ε, in units of the RMS over all rows. To fine-tune, pass 3, with
-            `carry=False` and three times the body's learning rate.
+        beta: Momentum. Without `carry` there is none.
+        relative_eps: A further floor, like Adam's ε, in units of the RMS over all rows.
         weight_decay: The head's decoupled decay, times the learning rate as in AdamW.
-        center: Whether to subtract the mean row. By default it is, unless the head is tied.
+        center: Whether to subtract the mean row. By default, where the loss ignores it.
         monitor: Whether to record a bound on each update's diameter, for `read_geometry`.
         mu_dtype: The type of the error-feedback residual. By default the head's.
         vocab_axis: The axis that holds the tokens. By default the tree shows it.
@@ -143,9 +146,7 @@ def with_paced_head(
         center=center, monitor=monitor, mu_dtype=mu_dtype,
         vocab_axis=vocab_axis, vocab_size=vocab_size, replicated=replicated,
     )  # fmt: skip
-    # A bad option should raise now, and not at `init`.
-    checked: dict[str, Any] = given | {"center": center is None or center}
-    paced(learning_rate, **checked)
+    paced(learning_rate, **given)  # A bad option should raise now, and not at `init`.
     log_once = functools.cache(LOGGER.info)
 
     def routed(params: optax.Params, *, at_init: bool) -> Transformation:

@@ -27,6 +27,7 @@ _DEFAULT_SHAPE = 32000, 512
 # The most that is held at once: `hilbert`'s state and temporaries, the gradient, the update, the
 # parameters and a reference; and the inverse root's d × d matrices, in float64 on the host too.
 _HEADS, _SQUARES = 9, 24
+_TOO_LARGE = 10**12
 
 
 def _sharding(height: int, width: int) -> NamedSharding:
@@ -79,6 +80,12 @@ def _time(height: int, width: int, sharding: NamedSharding) -> None:
         _print_row(name, f"{1e3 * cost.seconds:.4g}", *(f"{x:.2f}" for x in figures))
 
 
+def _size(text: str) -> int:
+    """Python would refuse to read or print a very long number, so any such size becomes one."""
+    digits = text.lstrip("+0")
+    return _TOO_LARGE if digits.isdecimal() and len(digits) >= len(str(_TOO_LARGE)) else int(text)
+
+
 def main(args: Sequence[str] | None = None) -> int:
     """Runs the command with these arguments, or the process's, and returns its exit status."""
     parser = argparse.ArgumentParser(
@@ -87,10 +94,13 @@ def main(args: Sequence[str] | None = None) -> int:
         formatter_class=argparse.RawTextHelpFormatter,
     )
     help_text = "the head's shape (default: {} {})".format(*_DEFAULT_SHAPE)
-    parser.add_argument("shape", nargs="*", type=int, metavar="SIZE", help=help_text)
+    parser.add_argument("shape", nargs="*", type=_size, metavar="SIZE", help=help_text)
     shape = parser.parse_args(args).shape or _DEFAULT_SHAPE
     if len(shape) != 2 or min(shape) < 2:
         parser.error("give the vocabulary and the hidden size, each at least 2, as in: 50257 768")
+    if _TOO_LARGE in shape:
+        print("A size of 10¹² or more fits no device. Give one like: 50257 768", file=sys.stderr)
+        return 2
     height, width = shape
     sharding, device = _sharding(height, width), jax.local_devices()[0]
 

@@ -6,6 +6,8 @@ from pathlib import Path
 import jax
 import numpy as np
 from scipy.spatial.distance import pdist
+from scipy.special import softmax
+from scipy.stats import entropy, gmean
 
 DATA = Path(__file__).parent / "data"
 
@@ -73,29 +75,65 @@ def bursts(x, steps):
     return [(np.roll(x, t // 3, axis=1) * gain).astype(np.float32) for t, gain in enumerate(gains)]
 
 
-def row_rms(grads, beta=0.999, relative_eps=0):
-    mean_square = 0
+def softmax_gradients(steps, tokens=512, width=32, batch=128):
+    """Those of a whole head on Zipf-distributed text, in which half of the tokens never occur."""
+    rng = np.random.default_rng(0)
+    prior = np.log(1 / np.arange(1, tokens + 1) ** 1.3) - 4 * (np.arange(tokens) >= tokens // 2)
+    head, mean = 0.1 * rng.normal(size=(tokens, width)), rng.normal(size=width)
+    found = []
+    for _ in range(steps):
+        hidden = mean + rng.normal(size=(batch, width))
+        error = softmax(prior + (hidden - mean) @ head.T, axis=1)
+        error[
+            np.arange(batch), rng.choice(tokens // 2, batch, p=softmax(prior[: tokens // 2]))
+        ] -= 1
+        found.append(error.T @ hidden / batch)
+    return np.float32(found)
+
+
+def finite(x):
+    """Every comparison goes through this, since Python's `max` and a negated test let NaN pass."""
+    assert np.isfinite(wide(x)).all(), "It is not finite."
+    return wide(x)
+
+
+def rms(x):
+    return np.sqrt(np.mean(x**2))
+
+
+def row_rms(grads, beta=0.999, relative_eps=0, fisher=False):
+    """This keeps the sum of the weights, where the library keeps a bias-corrected root."""
+    total, weights = np.zeros((len(grads[0]), 1)), 0
     for t, grad in enumerate(grads, 1):
-        mean_square = beta * mean_square + (1 - beta) * lengths(grad) ** 2
-        floored = mean_square + relative_eps**2 * mean_square.mean()
-        yield wide(grad) / np.maximum(np.sqrt(floored / (1 - beta**t)), 1e-300)
+        n, before = lengths(grad), total / (weights or 1)
+        occurrence = gmean(n[n > 0], weights=n[n > 0]) if n.any() else 0
+        covered = np.exp(entropy(n[:, 0])) / len(n) if n.any() else 1
+        newest = n**2 + fisher * (1 - covered) ** 2 * n * (occurrence - n)
+        is_spike = 0 < 4**2 * before.sum() < newest.sum()
+        if t == 2 and 0 < 4**2 * newest.sum() < before.sum():
+            total = weights * newest
+        total, weights = beta * total + (4**2 * before if is_spike else newest), beta * weights + 1
+        used = newest if is_spike else total / weights
+        yield wide(grad) / np.maximum(np.sqrt(used + relative_eps**2 * used.mean()), 1e-300)
 
 
-def running_gram(grads, decay=0.8, damping=0.1, every=8):
+def running_gram(grads, decay=0.8, damping=0.1, every=8, max_gain=np.inf):
     r = 0
     for t, x in enumerate(map(wide, grads), 1):
         if t <= every or t % every == 0:
             r = decay * r + (1 - decay) * x.T @ x / np.sum(x * x)
             values, vectors = np.linalg.eigh(r)
-            gains = (values + damping * values.mean()) ** -0.5
-            p = (vectors * gains) @ vectors.T * np.sqrt(values.sum() / np.sum(values * gains**2))
+            gains = (values / values.mean() + damping) ** -0.5
+            gains *= min(np.average(gains**2, weights=values) ** -0.5, max_gain * damping**0.5)
+            p = (vectors * gains) @ vectors.T
         yield x @ p
 
 
-def limited(inputs, radius, carry=True, beta=0):
-    def cut(x, length):
-        return x * np.minimum(1, length / np.maximum(lengths(x), 1e-300))
+def cut(x, length):
+    return x * np.minimum(1, length / np.maximum(lengths(x), 1e-300))
 
+
+def limited(inputs, radius, carry=True, beta=0):
     owed = 0
     for x in inputs:
         owed = carry * owed + wide(x)
@@ -104,17 +142,43 @@ def limited(inputs, radius, carry=True, beta=0):
         yield step
 
 
-def paced(grads, rate, clip=1, relative_eps=0, **options):
-    rows = limited(running_gram(row_rms(grads, relative_eps=relative_eps)), clip, **options)
-    return [-rate * np.sqrt(x.shape[1]) * centre(x) for x in rows]
+def centred_for(grad, x, center=None):
+    """By default, `x` is centred if no row of `grad` is zero, and all of them add up to zero."""
+    if center is None:
+        sums_to_zero = np.linalg.norm(wide(grad).sum(axis=0)) < 1e-3 * np.linalg.norm(wide(grad))
+        center = sums_to_zero and lengths(grad).all()
+    return centre(x) if center else x
+
+
+def paced(grads, rate, clip=1, relative_eps=0, center=None, carry=True, beta=0.4):
+    divided = (0.87 * x for x in row_rms(grads, relative_eps=relative_eps, fisher=True))
+    rows = limited(running_gram(divided, damping=0.2, max_gain=3.5), clip, carry, beta * carry)
+    pairs = zip(grads, rows, strict=True)
+    return [-rate * np.sqrt(x.shape[1]) * centred_for(grad, x, center) for grad, x in pairs]
+
+
+def momenta(grads, beta):
+    """The momentum after each gradient, and what that gradient added to it."""
+    momentum = 0 * wide(grads[0])
+    for t, grad in enumerate(grads, 1):
+        added, held = (1 - beta) * wide(grad), rms(lengths(momentum))
+        if 0 < 4 * held < rms(lengths(added)):
+            added *= 4 * held / rms(lengths(added))
+            added = cut(added, 4 * np.maximum(lengths(momentum), held))
+        first_was_a_spike = t == 2 and 0 < 4 * rms(lengths(added)) < held
+        momentum = added + (0 if first_was_a_spike else beta * momentum)
+        yield momentum, added
+
+
+def rownorm(grads, rate, beta=0.95, center=None):
+    for t, (grad, (momentum, _)) in enumerate(zip(grads, momenta(grads, beta), strict=True), 1):
+        yield -rate * centred_for(grad, unit(momentum / (1 - beta**t), eps=1e-8), center)
 
 
 def sinkhorn(grads, rate, beta=0.95, update_rms=0.18, threshold=1e-3):
-    """Algorithm 1 of arXiv 2609.19969, step by step."""
-    momentum = 0
-    for grad in map(wide, grads):
-        momentum = beta * momentum + (1 - beta) * grad
-        x = beta * momentum + (1 - beta) * grad
+    """Algorithm 1 of arXiv 2609.19969, step by step, on our momentum."""
+    for momentum, added in momenta(grads, beta):
+        x = beta * momentum + added
         x[lengths(x)[:, 0] <= threshold * lengths(x).mean()] = 0
         for k in range(1, 12):
             x = unit(x) if k % 2 else unit(x.T).T
@@ -122,20 +186,21 @@ def sinkhorn(grads, rate, beta=0.95, update_rms=0.18, threshold=1e-3):
 
 
 def diameter(x):
-    return pdist(wide(x)).max(initial=0)
+    return pdist(finite(x)).max(initial=0)
 
 
 def closest(x):
-    return pdist(wide(x)).min(initial=np.inf)
+    return pdist(finite(x)).min(initial=np.inf)
 
 
 def ratio(x):
-    distances = pdist(wide(x))
-    return distances.min() / distances.max()
+    distances = pdist(finite(x))
+    return finite(distances.min() / distances.max()).item()
 
 
 def error(actual, expected):
-    return np.linalg.norm(wide(actual) - wide(expected)) / np.linalg.norm(wide(expected))
+    difference = np.linalg.norm(finite(actual) - finite(expected))
+    return finite(difference / np.linalg.norm(wide(expected))).item()
 
 
 def steps(tx, grads, params=None):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import transformers
+from tokenizers import Tokenizer
 
 from hilbert_head.cli.files import cache_folder, write_whole
 
@@ -51,6 +51,11 @@ def _documents(name: str) -> list[str]:
         return _found(nltk, "abc/science.txt", _NLTK)[0].read_text("latin-1").split("\n\n")
     if name == "speeches":  # The State of the Union addresses of 1945 to 2006.
         return [path.read_text("latin-1") for path in _found(nltk, "state_union/*.txt", _NLTK)]
+    if name == "german":  # Quotations, with a line of "%" between them.
+        (path,) = _found(
+            Path("/usr/share/games/fortunes/de"), "zitate", "apt-get install fortunes-de"
+        )
+        return path.read_text().split("\n%\n")
     manual = Path("/usr/share/doc/linux-doc-6.1/Documentation/translations")
     pages = _found(manual, "zh_CN/**/*.rst.gz", _DEBIAN)  # The Linux manual in Chinese.
     return [gzip.decompress(path.read_bytes()).decode() for path in pages]
@@ -58,12 +63,12 @@ def _documents(name: str) -> list[str]:
 
 @functools.cache
 def load(name: str, model: str, context: int) -> Text:
-    """`name` is "news", "speeches" or "chinese". The tokens are kept in the cache folder."""
+    """`name` is "news", "speeches", "german" or "chinese". The tokens are kept in a cache."""
     path = cache_folder() / "finetune" / f"{name}-{model.replace('/', '--')}.npz"
     if not path.exists():
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-        encoded = tokenizer(_documents(name), verbose=False)["input_ids"]
-        ids = [[*x, tokenizer.eos_token_id] for x in encoded]
+        tokenizer = Tokenizer.from_pretrained(model)
+        end = tokenizer.token_to_id("<|endoftext|>")
+        ids = [[*x.ids, end] for x in tokenizer.encode_batch(_documents(name))]
         train = [x for i, x in enumerate(ids) if i % _HELD_OUT]
         file = io.BytesIO()
         np.savez_compressed(file, np.concatenate(train), np.concatenate(ids[::_HELD_OUT]))

@@ -47,25 +47,36 @@ def _centred(x: np.ndarray, copies: np.ndarray) -> np.ndarray:
     return x - copies @ x / copies.sum()
 
 
-def _clipped(x: np.ndarray, limit: float) -> np.ndarray:
+def _clipped(x: np.ndarray, limit: np.ndarray | float) -> np.ndarray:
     return x * limit / np.maximum(norms(x), limit)
 
 
 def _by_row_rms(
-    inputs: Sequence[np.ndarray], copies: np.ndarray, relative_eps: float
+    grads: Sequence[np.ndarray], copies: np.ndarray, relative_eps: float
 ) -> Iterator[np.ndarray]:
-    mean_square = np.zeros(())
-    for step, x in enumerate(inputs, 1):
-        mean_square = 0.999 * mean_square + 0.001 * norms(x) ** 2
-        floor = relative_eps**2 * copies @ mean_square / copies.sum()
-        yield x / np.sqrt((mean_square + floor) / (1 - 0.999**step))
-
-
-def _momenta(grads: Sequence[np.ndarray], beta: float) -> Iterator[np.ndarray]:
-    momentum = np.zeros(())
+    mean_square = np.zeros((len(copies), 1))
     for step, grad in enumerate(grads, 1):
-        momentum = beta * momentum + (1 - beta) * grad.astype(np.float64)
-        yield momentum / (1 - beta**step)
+        n = norms(grad)
+        occurrence = np.exp(copies @ (n * np.log(n)) / (copies @ n))
+        weight = (1 - copies @ n / copies.sum() / occurrence) ** 2
+        newest = (1 - weight) * n**2 + weight * n * occurrence
+        is_spike = step > 1 and copies @ newest > 16 * copies @ mean_square
+        counted = 16 * mean_square if is_spike else newest
+        mean_square = mean_square + (counted - mean_square) * 0.001 / (1 - 0.999**step)
+        used = newest if is_spike else mean_square
+        yield 0.87 * grad / np.sqrt(used + relative_eps**2 * copies @ used / copies.sum())
+
+
+def _momenta(grads: Sequence[np.ndarray], copies: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+    """The momentum at a decay of 0.95, and what each step added to it."""
+    momentum = np.zeros(grads[0].shape)
+    for step, grad in enumerate(grads, 1):
+        added = 0.05 * grad.astype(np.float64)
+        new, held = (np.sqrt(copies @ norms(x) ** 2 / copies.sum()) for x in (added, momentum))
+        if step > 1 and new > 4 * held:
+            added = _clipped(added * 4 * held / new, 4 * np.maximum(norms(momentum), held))
+        momentum = 0.95 * momentum + added
+        yield momentum, added
 
 
 def whitened(
@@ -78,34 +89,33 @@ def whitened(
             newest = x.T * copies @ x
             r = 0.8 * r + 0.2 * newest / newest.trace()
             values, vectors = np.linalg.eigh(r)
-            gains = (values + max(0.1 / len(r), 1e-5) * values.sum()) ** -0.5
-            p = vectors * gains @ vectors.T * np.sqrt(values.sum() / (values @ gains**2))
+            shift = max(0.2 / len(r), 1e-5) * values.sum()
+            gains = (values + shift) ** -0.5
+            scale = min(np.sqrt(values.sum() / (values @ gains**2)), 3.5 * np.sqrt(shift))
+            p = vectors * gains @ vectors.T * scale
         found.append(x @ p)
     return found
 
 
 def paced(whitened: Sequence[np.ndarray], copies: np.ndarray, carry: bool) -> Iterator[np.ndarray]:
-    """The updates at a learning rate of 1."""
-    debt, clip = np.zeros(()), 1 if carry else 8
+    """The updates at a learning rate of 1, with `center=True`."""
+    debt, (clip, beta) = np.zeros(()), (1, 0.4) if carry else (8, 0)
     for x in whitened:
-        update = _clipped(x + debt, clip)
+        update = _clipped((1 - beta) * (x + debt), clip)
         debt = carry * _clipped(x + debt - update, 32 * clip)
         yield -np.sqrt(x.shape[1]) * _centred(update, copies)
 
 
 def rownorm(grads: Sequence[np.ndarray], copies: np.ndarray) -> Iterator[np.ndarray]:
-    """The updates at a learning rate of 1."""
-    for momentum in _momenta(grads, 0.95):
-        x = _centred(momentum, copies)
-        yield -_centred(x / (norms(x) + 1e-8), copies)
+    """The updates at a learning rate of 1, with `center=True`."""
+    for step, (x, _) in enumerate(_momenta(grads, copies), 1):
+        yield -_centred(x / (norms(x) + 1e-8 * (1 - 0.95**step)), copies)
 
 
 def sinkhorn(grads: Sequence[np.ndarray], copies: np.ndarray) -> Iterator[np.ndarray]:
     """The updates at a learning rate of 1, with no row masked."""
-    momentum = np.zeros(())
-    for grad in grads:
-        momentum = 0.95 * momentum + 0.05 * grad.astype(np.float64)
-        x = 0.95 * momentum + 0.05 * grad
+    for momentum, added in _momenta(grads, copies):
+        x = 0.95 * momentum + added
         for _ in range(5):
             x = x / norms(x)
             x = x / np.sqrt(copies @ x**2)

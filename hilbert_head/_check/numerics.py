@@ -83,15 +83,16 @@ def on_a_head(height: int, width: int, sharding: Sharding, platform: str) -> Ite
     whitened, bound, last = float64.whitened(grads, copies), 2 * width**0.5, grads[-3:]
     for name, carry, clip in (("paced", True, 1), ("paced(carry=False)", False, 8)):
         wanted = float64.paced(whitened, copies, carry)
-        tx = hh.paced(1.0, carry=carry)
+        tx = hh.paced(1.0, carry=carry, center=True)
         yield from check(name, tx, bound=clip * bound, wanted=wanted, tolerance=tolerance)
     wanted = float64.paced(float64.whitened(grads, copies, relative_eps=1), copies, carry=True)
-    name, tx = "paced(relative_eps=1)", hh.paced(1.0, relative_eps=1)
+    name, tx = "paced(relative_eps=1)", hh.paced(1.0, relative_eps=1, center=True)
     yield from check(name, tx, bound=bound, wanted=wanted, tolerance=tolerance)
     yield from check("paced, bfloat16 gradient", hh.paced(1.0), last, dtype="bfloat16", bound=bound)
     # The bound of `rownorm` leaves no room for rounding.
     wanted = float64.rownorm(last, copies)
-    yield from check("rownorm", hh.rownorm(1.0), last, bound=2 * (1 + 1e-5), wanted=wanted)
+    tx = hh.rownorm(1.0, center=True)
+    yield from check("rownorm", tx, last, bound=2 * (1 + 1e-5), wanted=wanted)
     # With a threshold, rounding would decide whether a row that is close to it moves at all.
     tx, wanted = hh.sinkhorn(1.0, threshold=0), float64.sinkhorn(last, copies)
     yield from check("sinkhorn", tx, last, bound=0.18 * bound, wanted=wanted)
@@ -129,3 +130,15 @@ def on_hard_inputs() -> Iterator[Finding]:
     tx = hh.limit_diameter(2.0, vocab_axis=0)
     largest = float64.norms(np.asarray(jax.jit(tx.update)(x, tx.init(x))[0])).max()
     yield Finding("Clipping 65,536 rows", "largest norm / limit", largest, 1)
+
+    # A compiler may drop a rounding to 16 bits. These steps are about 1/20 of the entries' spacing.
+    x, tx = rng.normal(size=(4096, 64)).astype(np.float32), hh.paced(5e-4, vocab_axis=0)
+
+    @jax.jit
+    def stepped(head: Array) -> Array:
+        update = tx.update(x.astype(head.dtype), tx.init(head), head)[0]
+        return jnp.asarray(optax.apply_updates(head, update))
+
+    heads = (jnp.full(x.shape, 1.5, dtype) for dtype in ("float32", "bfloat16"))
+    wanted, found = (np.sum((np.asarray(stepped(head), np.float64) - 1.5) * x) for head in heads)
+    yield Finding("Small steps of a bfloat16 head", "share lost", abs(1 - found / wanted), 0.1)

@@ -260,10 +260,11 @@ def test_bfloat16_attention_names_no_algorithm_that_a_t4_lacks():
     assert ref.error(attend(*qkv), wanted) < 0.01
 
 
-def test_a_tied_model_trains_and_is_inspected_as_tied(home, capsys, refusal):
+@pytest.mark.slow(but="paced")
+@pytest.mark.parametrize("head", ["paced", "rownorm"])
+def test_a_tied_model_trains_and_is_inspected_as_tied(home, capsys, head):
     command = ["train", "--config", str(home / "run.json"), "--model.tied", "--mesh.fsdp", "2"]
-    assert "tied" in refusal(*command, "--head", "rownorm")
-    assert cli.main([*command, "--head", "paced", "--out", "run"]) == 0
+    assert cli.main([*command, "--head", head, "--out", "run"]) == 0
     assert losses("run")[-1][2] < losses("run")[0][2] - 0.3
     assert "embed/embedding, 288 tokens (axis 0) × 16, tied" in (
         cli.main(["inspect", "run"]) or capsys.readouterr().out

@@ -22,7 +22,7 @@ def test_it_passes_on_a_mesh_and_times_every_optimizer(capsys):
     assert check.main(["2500", "16"]) == 0
     printed = capsys.readouterr().out
     assert "A 2500 × 16 head on 8 × cpu" in printed
-    assert printed.count("| ok |") == 17
+    assert printed.count("| ok |") == 18
     assert all(f"\n| {name} | " in printed.split("ms a step")[1] for name in timing.optimizers())
 
 
@@ -59,6 +59,14 @@ def test_a_wrong_update_fails(factor, measure, monkeypatch, capsys):
     assert check.main(["2500", "16"]) == 1
     lines = capsys.readouterr().out.splitlines()
     assert any(line.startswith(f"| paced | {measure}") and "FAILED" in line for line in lines)
+
+
+@pytest.mark.parametrize("size", ["9" * 13, str(10**400), "7" * 100_000], ids=len)
+@pytest.mark.parametrize("first", [True, False])
+def test_a_size_of_any_length_is_refused_in_one_line(size, first, capsys):
+    assert check.main([size, "4"] if first else ["4", size]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "fits no device" in line and len(line) < 100
 
 
 def test_a_head_that_does_not_fit_is_named(monkeypatch, capsys):

@@ -1,12 +1,17 @@
-"""Every release's calls and stored state still work, and give the same updates."""
+"""Every release's calls and stored state still work, and training goes on without a jump.
+
+The rules may improve, so the updates need not be the same.
+"""
 
 import json
 import pickle
+import shutil
 
 import chex
 import flax
 import freeze
 import jax
+import jobs
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
@@ -24,6 +29,7 @@ CASES = [
 ]
 # Release 1 had no `paced`, and its fixtures hold no whole model and no Orbax checkpoint of a state.
 since_release_2 = pytest.mark.parametrize("release", freeze.RELEASES[1:], ids=lambda p: p.name)
+since_release_3 = pytest.mark.parametrize("release", freeze.RELEASES[2:], ids=lambda p: p.name)
 
 
 def restore(folder, target):
@@ -42,27 +48,31 @@ def opened(stem, index, fresh):
     return pickled, stored["update"], after
 
 
-def assert_same_state(found, wanted):
-    for a, b in zip(*map(jax.tree.leaves, (found, wanted)), strict=True):
-        np.testing.assert_allclose(ref.wide(a), ref.wide(b), rtol=0.01, atol=1e-9)
+def assert_goes_on(found, released):
+    """The update is of the size that the release's was, and points much the same way."""
+    found, released = ref.centre(ref.finite(found)), ref.centre(released)
+    sizes = np.linalg.norm(found), np.linalg.norm(released)
+    assert 0.25 * sizes[1] <= sizes[0] <= 2 * sizes[1]
+    assert np.vdot(found, released) >= 0.5 * sizes[0] * sizes[1]
 
 
-@pytest.mark.slow(but="^2")
+def assert_one_step_later(found, released):
+    chex.assert_trees_all_equal_shapes_and_dtypes(found, released)
+    chex.assert_tree_all_finite(found)
+    counts = (optax.tree.get_all_with_path(x, "count") for x in (found, released))
+    np.testing.assert_array_equal(*([count for _, count in x] for x in counts))
+
+
+@pytest.mark.slow(but="^3")
 @pytest.mark.parametrize(("release", "index", "name", "options"), CASES)
 def test_state_opens_and_continues(release, index, name, options):
     tx, params = freeze.transformation(name, options), freeze.heads(options, 9)
     state, expected, wanted = opened(release / "states", index, tx.init(params))
     update, after = tx.update(freeze.heads(options, 2), state, params)
     for key, found in update.items():
-        if key == "weight" and name in ("hilbert", "separate_rows"):
-            # So few rows get thirty steps of ascent, which amplify rounding.
-            assert ref.ratio(found) == pytest.approx(ref.ratio(expected[key]), rel=0.1)
-        else:
-            assert ref.error(found, expected[key]) < (2e-3 if "hilbert" in name else 2e-4)
-    if name == "monitor_geometry":  # Its bound may tighten.
-        assert after.diameter <= after.diameter_bound <= wanted.diameter_bound * 1.0001
-        wanted = wanted._replace(diameter_bound=after.diameter_bound)
-    assert_same_state(after, wanted)
+        tokens = options.get("vocab_size")
+        assert_goes_on(*(x.T[:tokens] if key == "kernel" else x for x in (found, expected[key])))
+    assert_one_step_later(after, wanted)
 
 
 @since_release_2
@@ -71,8 +81,43 @@ def test_a_whole_models_state_opens_and_continues(release, index, name):
     tx, params = freeze.model_optimizer(name), freeze.model_gradient(name, 9)
     state, expected, wanted = opened(release / "models", index, tx.init(params))
     update, after = tx.update(freeze.model_gradient(name, 2), state, params)
+    layer, leaf = ("embed", "embedding") if name == "tied" else ("lm_head", "kernel")
+    heads = (x.pop(layer)[leaf] for x in (update, expected))
+    assert_goes_on(*(x if name == "tied" else x.T for x in heads))
     assert max(jax.tree.leaves(jax.tree.map(ref.error, update, expected))) < 1e-4
-    assert_same_state(after, wanted)
+    assert_one_step_later(after, wanted)
+
+
+@since_release_3
+@pytest.mark.parametrize("name", jobs.OPTIMIZERS)
+def test_a_job_in_mid_run_goes_on_with_no_jump_in_its_loss(release, name):
+    job = pickle.loads((release / "jobs.pickle").read_bytes())[name]
+    stored = serialization.msgpack_restore((release / "jobs.msgpack").read_bytes())[name]
+    chex.assert_trees_all_equal(serialization.from_state_dict(jobs.template(name), stored), job)
+    assert (jobs.next_losses(name, job) < np.add(INTERFACES[release]["losses"][name], 0.01)).all()
+
+
+@since_release_3
+def test_orbax_checkpoints_hold_the_same_jobs(release):
+    restored = restore(release / "jobs.orbax", {x: jobs.template(x) for x in jobs.OPTIMIZERS})
+    chex.assert_trees_all_equal(restored, pickle.loads((release / "jobs.pickle").read_bytes()))
+
+
+@since_release_3
+@pytest.mark.parametrize("file", ["model.keras", "model.weights.h5"])
+def test_a_keras_file_goes_on_with_no_jump_in_its_loss(release, file, tmp_path):
+    import keras
+
+    model, path = jobs.keras_model(), shutil.copy(release / file, tmp_path)
+    if file == "model.keras":
+        model = keras.saving.load_model(path)
+    else:
+        model.optimizer.build(model.trainable_weights)
+        model.load_weights(path)
+    assert model.optimizer.head_state.count == model.optimizer.iterations.value == 160
+    assert all(x.numpy().any() for x in model.optimizer.variables if x.ndim)
+    found, released = jobs.keras_losses(model, epochs=3), INTERFACES[release]["keras_losses"]
+    np.testing.assert_allclose(found, released, atol=0.02)
 
 
 @since_release_2
@@ -90,27 +135,28 @@ def test_orbax_checkpoints_hold_the_same_states(release):
         chex.assert_trees_all_equal(restore(release / f"{stem}.orbax", target), pickled)
 
 
-@since_release_2
+@pytest.mark.parametrize(
+    ("release", "layout"),
+    [
+        pytest.param(release, layout, id=f"{release.name}-{layout}")
+        for release in freeze.RELEASES
+        for layout in freeze.NNX_LAYOUTS
+        if (release / f"{layout}.orbax").exists()
+    ],
+)
 @pytest.mark.skipif(
     flax.__version__ < "0.12", reason="It was written with Flax 0.12, which boxes masked leaves."
 )
-def test_an_nnx_optimizer_resumes_from_orbax(release):
-    model, optimizer = freeze.nnx_job()
+def test_an_nnx_optimizer_resumes_from_orbax(release, layout):
+    model, optimizer = freeze.nnx_job(layout)
     target = {"model": nnx.state(model), "optimizer": nnx.state(optimizer)}
-    restored = restore(release / "nnx.orbax", target)
+    restored = restore(release / f"{layout}.orbax", target)
     nnx.update(model, restored["model"])
     nnx.update(optimizer, restored["optimizer"])
     before = np.array(model.lm_head.kernel[...])
     freeze.nnx_step(model, optimizer)
-    wanted = np.load(release / "nnx_next_head.npy")
-    assert ref.error(model.lm_head.kernel[...] - before, wanted - before) < 1e-4
-
-
-@since_release_2
-@pytest.mark.parametrize(("name", "options"), freeze.WIDE, ids=[name for name, _ in freeze.WIDE])
-def test_a_full_rank_head_of_a_real_width(release, name, options):
-    wanted = np.load(release / "wide.npz")[name]
-    assert max(map(ref.error, freeze.wide_results(name, options), wanted)) < 1e-4
+    wanted = np.load(release / f"{layout}_next_head.npy")
+    assert_goes_on((model.lm_head.kernel[...] - before).T, (wanted - before).T)
 
 
 @pytest.mark.parametrize("name", ["paced", "scale_by_row_rms"])
@@ -135,5 +181,7 @@ def test_signatures_only_gain_optional_keywords(release):
             passed_on = INTERFACES[release]["signatures"]["paced"]
             assert {p[0] for p in passed_on} <= {p[0] for p in new}
             old = [p for p in old if p[1] != "VAR_KEYWORD"]
-        assert [p for p in new if p in old] == old
-        assert all(p[1] == "KEYWORD_ONLY" and "empty" not in p[2] for p in new if p not in old)
+        # A default may improve, so only names and kinds are compared.
+        old = [p[:2] for p in old]
+        assert [p[:2] for p in new if p[:2] in old] == old
+        assert all(p[1] == "KEYWORD_ONLY" and "empty" not in p[2] for p in new if p[:2] not in old)

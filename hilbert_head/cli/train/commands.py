@@ -71,9 +71,9 @@ def train(args: list[str]) -> None:
         print(f"\nSaved in {result.path}")
 
 
-def _heads(command: Compare, config: Config, path: epath.Path) -> list[HeadName]:
+def _heads(command: Compare, path: epath.Path) -> list[HeadName]:
     """Those that --heads names, or else a resumed comparison's own, or else the usual ones."""
-    every = [x for x in get_args(HeadName) if not (config.model.tied and x == "rownorm")]
+    every = list(get_args(HeadName))
     usual = [x for x in every if x != "sinkhorn"]
     if command.heads is not None:
         heads: Any = list(dict.fromkeys(command.heads))
@@ -96,7 +96,7 @@ def compare(args: list[str]) -> None:
     command, config = _parse(Compare, "compare", args)
     hosts.join(config.hosts)
     path = run_folder.choose(config, resume=command.resume)
-    heads = _heads(command, config, path)
+    heads = _heads(command, path)
     settings = [replace(config, head=head, out=str(path / head)) for head in heads]
     for run in settings:
         configs.check_consistent(run)

@@ -77,7 +77,8 @@ class Paced(Section, frozen=True):
     clip: Positive | None = None
     """By default 1, or 8 without carry."""
     carry: bool = True
-    beta: Decay = 0.0
+    beta: Decay | None = None
+    """By default the library's, or none without carry."""
     weight_decay: Strength = 0.0
     relative_eps: Strength = 0.0
 
@@ -218,8 +219,6 @@ def check_consistent(config: Config) -> None:
         )
     if config.paced.beta and not config.paced.carry:
         raise InputError("paced.beta above 0 requires paced.carry. Make it 0, or set that.")
-    if model.tied and config.head == "rownorm":
-        raise InputError("rownorm centres its update, so it cannot train a tied head. Use paced.")
     if config.batch_size % config.accumulate:
         raise InputError(
             f"accumulate is {config.accumulate}. Make it divide batch_size, {config.batch_size}."

@@ -81,7 +81,7 @@ def head_optimizer(config: Config) -> optax.GradientTransformation:
     if config.head not in _OURS:
         names = ", ".join([*_OURS, "adamw", "muon"])
         raise InputError(f"There is no head {config.head!r}. Choose from {names}.")
-    options = asdict(getattr(config, config.head))
+    options = {k: x for k, x in asdict(getattr(config, config.head)).items() if x is not None}
     options["learning_rate"] = schedule(options["learning_rate"], config)
     # On a tied model a shift of all rows changes the inputs, so the mean row must stay.
     if config.model.tied and config.head != "sinkhorn":  # That one never centres.

@@ -129,7 +129,8 @@ def _check_same_run(path: epath.Path, config: Config, facts: dict[str, Any]) -> 
         raise InputError(f"{path} was written by a newer hilbert_head. Upgrade to resume.")
     old = dict(configs.flatten(configs.load(settings)))
     for key, value in fixed_settings(config).items():
-        if value != old[key]:
+        # Up to 0.3.0, a run that set no momentum stored 0. Its first command must still resume it.
+        if value != old[key] and (key, value, old[key]) != ("paced.beta", None, 0):
             raise InputError(
                 f"{path} ran with {key} = {old[key]}, not {value}. Resume with its own settings, "
                 "or give another --out."

@@ -1,0 +1,1 @@
+"""The runs that chose the defaults of `paced`, and those that confirm them."""
