@@ -3,10 +3,11 @@
 It needs no GPU and no driver, but Python 3.12 or later and, best in a venv of their own:
 
     pip install . jax==0.12.1 jax-cuda13-plugin==0.12.1 jax-cuda13-pjrt==0.12.1 nvidia-cuda-nvcc
-    JAX_PLATFORMS=cpu python -m benchmarks.gpu [one] [eight] [--gpu A100]
+    JAX_PLATFORMS=cpu python -m benchmarks.gpu [one] [eight] [rounding] [--gpu A100]
 
 A step is the update and its addition to the parameters, with those and the state donated. The exit
-status is 1 if one of our optimizers gathers the head on eight GPUs.
+status is 1 if one of our optimizers gathers the head on eight GPUs, or if the compiler has dropped
+the stochastic rounding of a bfloat16 head.
 """
 
 import argparse
@@ -73,13 +74,14 @@ def compile_step(tx: optax.GradientTransformation, params: Any) -> Any:
     return lowered.compile({"xla_gpu_autotune_level": 0})  # Autotuning would need the device.
 
 
-def one(gpu: str) -> bool:
+def one(gpu: str, dtype: str, names: list[str]) -> bool:
     where = NamedSharding(Mesh(devices(gpu, 1), "x"), P())
 
     def rows(name: str, shape: tuple[int, ...]) -> Iterator[list[object]]:
-        params = {name: jax.ShapeDtypeStruct(shape, "float32", sharding=where)}
-        head, seconds = 4 * params[name].size, {}
-        for title, tx in OPTIMIZERS.items():
+        params = {name: jax.ShapeDtypeStruct(shape, dtype, sharding=where)}
+        head, seconds = params[name].size * params[name].dtype.itemsize, {}
+        for title in names:
+            tx = OPTIMIZERS[title]
             compiled = compile_step(tx, params)
             cost = roofline.cost(compiled.as_text(), roofline.GPUS[gpu], period=PERIOD)
             state = sum(
@@ -103,15 +105,19 @@ def one(gpu: str) -> bool:
     return True
 
 
-def eight(gpu: str) -> bool:
+def eight(gpu: str, dtype: str, names: list[str]) -> bool:
     (height, width), gpus, gathered = SHAPES[1], np.reshape(devices(gpu, 8), (4, 2)), []
 
     def rows(kind: AxisType) -> Iterator[list[object]]:
-        mesh, head = Mesh(gpus, ("a", "b"), axis_types=(kind, kind)), 4 * height * width
+        mesh, head = (
+            Mesh(gpus, ("a", "b"), axis_types=(kind, kind)),
+            np.dtype(dtype).itemsize * height * width,
+        )
         for layout, spec in LAYOUTS.items():
             where = NamedSharding(mesh, P(*spec))
-            params = {"kernel": jax.ShapeDtypeStruct((width, height), "float32", sharding=where)}
-            for title, tx in OPTIMIZERS.items():
+            params = {"kernel": jax.ShapeDtypeStruct((width, height), dtype, sharding=where)}
+            for title in names:
+                tx = OPTIMIZERS[title]
                 if title == MUON and kind == AxisType.Explicit:  # It raises there.
                     continue
                 compiled = compile_step(tx, params)
@@ -131,13 +137,33 @@ def eight(gpu: str) -> bool:
     return not any(gathered)
 
 
+def rounding(gpu: str, *_: Any) -> bool:
+    """Follows the new parameters back through the kernel that writes them, to the rounding."""
+    where = NamedSharding(Mesh(devices(gpu, 1), "x"), P())
+    params = {"weight": jax.ShapeDtypeStruct(SHAPES[0], "bfloat16", sharding=where)}
+    tx = hh.paced(1e-5, carry=False, weight_decay=0.1)  # So the head is the only array to round.
+    kernels, entry = hlo.parse(compile_step(tx, params).as_text())
+    body = kernels[entry]
+    writer = body[list(body.values())[-1].operands[0]]
+    kernel = kernels[re.search(r"calls=%([\w.-]+)", writer.rest)[1]]
+    operations = {x.op for x in kernel.values() if hlo.arrays(x.shape)[0][0] == list(SHAPES[0])}
+    survives = {"floor", "xor", "compare"} <= operations
+    print(f"\nThe kernel that writes a bfloat16 head has {', '.join(sorted(operations))}.")
+    print(f"The rounding {'survives' if survives else 'IS GONE'}.")
+    return survives
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("parts", nargs="*", choices=["one", "eight"])
+    parser.add_argument("parts", nargs="*", choices=["one", "eight", "rounding"])
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--only", nargs="+", choices=list(OPTIMIZERS), default=list(OPTIMIZERS))
     parser.add_argument("--gpu", choices=list(roofline.GPUS), default="H100")
     flags = parser.parse_args()
     print(f"JAX {jax.__version__}, compiled and not run. Figures are for each GPU.")
-    chosen = (part for part in (one, eight) if part.__name__ in flags.parts or not flags.parts)
-    sys.exit(not all([part(flags.gpu) for part in chosen]))
+    chosen = (
+        part for part in (one, eight, rounding) if part.__name__ in flags.parts or not flags.parts
+    )
+    sys.exit(not all([part(flags.gpu, flags.dtype, flags.only) for part in chosen]))

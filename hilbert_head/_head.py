@@ -199,7 +199,7 @@ class Layout:
     def __post_init__(self) -> None:
         object.__setattr__(self, "vocab_axis", _options.axis(self.vocab_axis))
         if self.vocab_size is not None:
-            _options.number("vocab_size", self.vocab_size, low=1, integer=True)
+            _options.number("vocab_size", self.vocab_size, low=1, below=2**31, integer=True)
         _options.flag("replicated", self.replicated)
 
     def head(self, leaf: Leaf) -> Head:

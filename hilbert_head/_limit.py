@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
@@ -77,7 +78,7 @@ def check_beta(beta: ArrayLike, carry: bool, default: float = 0) -> None:
     if carry or isinstance(beta, jax.core.Tracer):
         return
     # `optax.inject_hyperparams` passes the default on as an array, which may be in bfloat16.
-    if beta != 0 and abs(beta - default) > default / 256:
+    if beta != 0 and not np.isclose(beta, default, rtol=2**-8, atol=0):
         raise ValueError("beta > 0 requires carry=True, because the momentum is kept in the debt.")
 
 

@@ -47,7 +47,7 @@ def paced(
         k      = exp(Σ n_i log n_i / Σ n_i)     (about the norm that one occurrence gives a row)
         a      = (1 - mean n / k)²              (near 1 if most tokens are absent from the batch)
         v_i    = the running mean of (1 - a) n_i² + a n_i k     (decay 0.999, bias-corrected)
-        x_i    = 0.87 g_i / √(v_i + relative_eps² · mean v)
+        x_i    = 0.87 g_i / √(v_i + relative_eps² · mean v), and no longer than it could be at a = 0
         R      = 0.8 R + 0.2 XᵀX / tr(XᵀX)      (on steps 1 to 8, then every 8th)
         P      = (R + 0.2 tr(R) / d · I)^(-1/2), scaled so that tr(P R P) = tr(R), or less if
                  that could lengthen some direction more than 3.5 times

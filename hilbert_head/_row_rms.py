@@ -120,7 +120,9 @@ def divide_by_row_rms(
 
     floored = _with_floor(jnp.where(spikes.now, newest, row_rms), relative_eps, rows)
     scale, norms = rows.scaled_norms(x_masked)
-    if clip is None:  # The maximum only matters where the RMS has underflowed or saturated.
+    if clip is None:
+        # A mean of squares is at least its newest term. That must also hold with the Fisher
+        # information blended in, and where the RMS has underflowed or saturated.
         divisor = jnp.maximum(floored * scale, safe_sqrt(weight) * norms)
     else:
         divisor = jnp.maximum(clip * (floored * scale), norms)

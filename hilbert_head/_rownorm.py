@@ -97,6 +97,8 @@ def _rownorm_update(
     # Centring comes last. A soft-cap or a z-loss gives the gradient a mean row, which would swamp
     # the rows of rare tokens if it were subtracted before they are normalised.
     update -= mean_row(update, rows, should_centre(center, grad, rows))
+    if center:  # Equal rows would leave nothing but rounding error.
+        learning_rate *= ~rows.are_equal(momentum, rows.eps)
     return -learning_rate * update, state._replace(momentum=momentum)
 
 

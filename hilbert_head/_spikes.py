@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
 from hilbert_head._numerics import unit_scale
@@ -25,10 +26,11 @@ def find_spikes(newest: Array, running: Array, count: Array, rows: Rows) -> Spik
 
     The first gradient has nothing to be compared with, so the second step judges it.
     """
-    # If the running sum overflows or underflows at this scale, the comparison still holds.
-    scale = unit_scale(rows.peak(newest))
-    new, old = (rows.sum((x * scale) ** 2).squeeze() for x in (newest, running))
+    scale, tiny = unit_scale(rows.peak(newest)), jnp.finfo(newest.dtype).tiny
+    both = jnp.concatenate([newest, running], 1 - rows.axis)  # One reduction serves both.
+    # The running sum may overflow, which still compares rightly, but must not underflow to zero.
+    new, old = rows.sum((both * scale) ** 2 + tiny * (both > 0)).ravel()
     return Spikes(
-        now=(new > SPIKE**2 * old) & (rows.mask(running) > 0).any(),
+        now=(new > SPIKE**2 * old) & (old > 0),
         first=(old > SPIKE**2 * new) & (new > 0) & (count == 2),
     )

@@ -101,20 +101,27 @@ def rms(x):
     return np.sqrt(np.mean(x**2))
 
 
-def row_rms(grads, beta=0.999, relative_eps=0, fisher=False):
-    """This keeps the sum of the weights, where the library keeps a bias-corrected root."""
-    total, weights = np.zeros((len(grads[0]), 1)), 0
-    for t, grad in enumerate(grads, 1):
+def row_rms(grads, beta=0.999, relative_eps=0, fisher=False, mean_square=0, steps=0):
+    """This keeps the sum of the weights, where the library keeps a bias-corrected root.
+
+    It starts as if `steps` earlier gradients had left this `mean_square`.
+    """
+    weights = np.sum(beta ** np.arange(steps))
+    total = np.full((len(grads[0]), 1), weights * mean_square)
+    for t, grad in enumerate(grads, steps + 1):
         n, before = lengths(grad), total / (weights or 1)
         occurrence = gmean(n[n > 0], weights=n[n > 0]) if n.any() else 0
         covered = np.exp(entropy(n[:, 0])) / len(n) if n.any() else 1
         newest = n**2 + fisher * (1 - covered) ** 2 * n * (occurrence - n)
         is_spike = 0 < 4**2 * before.sum() < newest.sum()
-        if t == 2 and 0 < 4**2 * newest.sum() < before.sum():
-            total = weights * newest
+        restarts = t == 2 and 0 < 4**2 * newest.sum() < before.sum()
+        total = weights * newest if restarts else total
         total, weights = beta * total + (4**2 * before if is_spike else newest), beta * weights + 1
         used = newest if is_spike else total / weights
-        yield wide(grad) / np.maximum(np.sqrt(used + relative_eps**2 * used.mean()), 1e-300)
+        floored = np.maximum(
+            used + relative_eps**2 * used.mean(), n**2 / (1 if restarts else weights)
+        )
+        yield wide(grad) / np.maximum(np.sqrt(floored), 1e-300)
 
 
 def running_gram(grads, decay=0.8, damping=0.1, every=8, max_gain=np.inf):
@@ -201,6 +208,14 @@ def ratio(x):
 def error(actual, expected):
     difference = np.linalg.norm(finite(actual) - finite(expected))
     return finite(difference / np.linalg.norm(wide(expected))).item()
+
+
+def assert_goes_on(found, released):
+    """The update is of the size that an earlier release's was, and points much the same way."""
+    found, released = centre(finite(found)), centre(released)
+    sizes = np.linalg.norm(found), np.linalg.norm(released)
+    assert 0.25 * sizes[1] <= sizes[0] <= 2 * sizes[1]
+    assert np.vdot(found, released) >= 0.5 * sizes[0] * sizes[1]
 
 
 def steps(tx, grads, params=None):

@@ -62,9 +62,11 @@ def _by_row_rms(
         newest = (1 - weight) * n**2 + weight * n * occurrence
         is_spike = step > 1 and copies @ newest > 16 * copies @ mean_square
         counted = 16 * mean_square if is_spike else newest
-        mean_square = mean_square + (counted - mean_square) * 0.001 / (1 - 0.999**step)
+        share = 0.001 / (1 - 0.999**step)
+        mean_square = mean_square + share * (counted - mean_square)
         used = newest if is_spike else mean_square
-        yield 0.87 * grad / np.sqrt(used + relative_eps**2 * copies @ used / copies.sum())
+        floored = used + relative_eps**2 * copies @ used / copies.sum()
+        yield 0.87 * grad / np.sqrt(np.maximum(floored, share * n**2))
 
 
 def _momenta(grads: Sequence[np.ndarray], copies: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:

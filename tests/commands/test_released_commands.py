@@ -12,8 +12,8 @@ from hilbert_head import cli
 each = pytest.mark.parametrize("release", freeze.RELEASES, ids=lambda path: path.name)
 
 
-def last_record(run):
-    return json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
+def records(run):
+    return list(map(json.loads, (run / "metrics.jsonl").read_text().splitlines()))
 
 
 @each
@@ -34,7 +34,8 @@ def test_a_run_resumes_with_no_jump_in_its_loss(release, command):
     flags = defaults if command == freeze.RUN else []
     assert cli.main([*command.split(), *flags, "--resume"]) == 0
     assert Path("run/checkpoints/10").is_dir()
-    found, wanted = last_record(Path("run")), last_record(release / "run")
+    found, (stored, wanted) = records(Path("run"))[-1], records(release / "run")
     assert (found["step"], found["tokens"]) == (wanted["step"], wanted["tokens"])
     for key in ("train_loss", "val_loss"):
-        assert found[key] < wanted[key] + 0.02
+        # The loss is falling fast here, and must go on doing so.
+        assert stored[key] - found[key] > 0.8 * (stored[key] - wanted[key]) > 0

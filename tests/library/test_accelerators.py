@@ -77,7 +77,12 @@ def test_one_pass_would_not_do_for_newton_schulz(accelerator, monkeypatch):
         monkeypatch.setattr(_matmul, name, _matmul.one_pass)
     with jax.disable_jit():  # So that no cached program skips the change, or keeps it.
         found = hh.scale_by_newton_schulz(**AXIS).update(jnp.asarray(ref.gpt2()), ())[0]
-    assert not ref.error(found, ref.newton_schulz(ref.gpt2())) < 3e-3
+    # One pass makes the iteration diverge, or else leaves it far off.
+    assert (
+        np.abs(found).max() == np.inf
+        or np.isnan(found).any()
+        or ref.error(found, ref.newton_schulz(ref.gpt2())) > 3e-3
+    )
 
 
 @pytest.mark.slow(but="cuda")
@@ -183,12 +188,12 @@ def test_subnormal_rows_leave_a_gpus_update_finite(name):
 
 @pytest.mark.parametrize("ulps", [-198, 198])
 @pytest.mark.parametrize(
-    ("name", "bound"), [("paced", 0.4), ("limit_diameter", 0.1), ("normalize_diameter", 1)]
+    ("name", "bound"), [("paced", 0.1), ("limit_diameter", 0.1), ("normalize_diameter", 1)]
 )
 def test_the_bound_survives_a_tpus_division(name, bound, ulps):
     # The opposite rows are the only ones along their direction, so whitening lengthens them.
     x = np.float32([[0, 0, 3, 1], [0, 0, -3, -1], *[[1, 1, 0, 0], [-1, -1, 0, 0]] * 4])
-    tx = make(name, **AXIS)
+    tx = make(name, **AXIS, **{"clip": 0.25} if name == "paced" else {})
 
     def update(x):
         return tx.update(x, tx.init(x))[0]

@@ -44,17 +44,16 @@ def paced_state(state):
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
 def test_from_adamw_the_body_the_schedule_and_the_row_rms_go_on(tied, carry):
     old = trained(ADAMW, [model(x, tied) for x in GRADS[:10]])
-    tx = hh.with_paced_head(ADAMW, SCHEDULE, carry=carry, clip=100.0, center=False)
+    tx = hh.with_paced_head(ADAMW, SCHEDULE, carry=carry, clip=100.0, beta=0, center=False)
     grads = model(GRADS[10], tied)
     state = hh.adapt_state(old, tx.init(grads), b2=B2)
     chex.assert_trees_all_equal_shapes_and_dtypes(state, tx.init(grads))
 
     weights = B2 ** np.arange(10)[::-1]
     mean_square = np.average([ref.lengths(x) ** 2 for x in GRADS[:10]], 0, weights)
-    newest = 0.001 / (1 - 0.999**11)
-    rms = np.sqrt((1 - newest) * mean_square + newest * ref.lengths(GRADS[10]) ** 2)
+    (x,) = ref.row_rms(GRADS[10:11], fisher=True, mean_square=mean_square, steps=10)
     update, unswitched = tx.update(grads, state)[0], ADAMW.update(grads, old)[0]
-    assert ref.error(head_of(update), -SCHEDULE(10) * WIDTH**0.5 * GRADS[10] / rms) < 1e-3
+    assert ref.error(head_of(update), -SCHEDULE(10) * WIDTH**0.5 * 0.87 * x) < 1e-3
     for tree in (update, unswitched):
         del tree["embed" if tied else "lm_head"]["embedding" if tied else "kernel"]
     chex.assert_trees_all_close(update, unswitched, rtol=1e-6)
@@ -122,8 +121,8 @@ def test_new_rows_start_without_a_burst(carry, scale):
     old = trained(tx, [model(steady[:OLD])] * 1001)
     grads = model(np.concatenate([steady[:OLD], scale * steady[OLD:]]))
     update, state = tx.update(grads, hh.adapt_state(old, tx.init(grads)))
-    lengths = ref.lengths(head_of(update))
-    assert 0 < lengths[OLD:].max() < 1.5 * min(scale, 1) * lengths[:OLD].max()
+    usual = ref.lengths(head_of(tx.update(model(steady[:OLD]), old)[0]))
+    assert 0 < ref.lengths(head_of(update))[OLD:].max() < 1.5 * min(scale, 1) * usual.max()
     assert (paced_state(state).row_rms[0] > 0).all()
     if scale <= 1:  # Adam, on the input embedding.
         lengths = ref.lengths(update["embed"]["embedding"])

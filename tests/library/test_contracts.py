@@ -231,6 +231,16 @@ def test_a_bad_leaf_is_refused_at_init(name, params, options, error, message):
         make(name, **options).init(params)
 
 
+_UNBOUNDED = [
+    *[(name, "learning_rate") for name in ("paced", "hilbert", "rownorm", "sinkhorn")],
+    *[("paced", option) for option in ("clip", "relative_eps", "weight_decay")],
+    *[("running_gram", option) for option in ("damping", "max_gain")],
+    ("hilbert", "max_shift"),
+    ("rownorm", "eps"),
+    ("sinkhorn", "update_rms"),
+    ("row_rms", "clip"),
+    ("limit_diameter", "max_diameter"),
+]
 _BAD_OPTIONS = [
     *[(name, "vocab_axis", bad) for name in FACTORIES for bad in (2, "0", True)],
     *[(name, "vocab_size", bad) for name in FACTORIES for bad in (0, 1.5)],
@@ -248,6 +258,18 @@ _BAD_OPTIONS = [
         for bad in (-1e-9, np.nan, np.inf, "1", None)
     ],
     *[("sinkhorn", "threshold", bad) for bad in (-0.1, 1, np.nan)],
+    *[
+        (name, option, bad)
+        for name, option in _UNBOUNDED
+        for bad in (1e39, 3e38, 10**400, np.float64(1e300))
+    ],
+    ("paced", "clip", 1e-50),
+    ("paced", "beta", 1 - 1e-12),
+    ("paced", "vocab_size", 2**31),
+    ("row_rms", "fisher", 1.0),
+    ("running_gram", "max_gain", 0),
+    ("limit_diameter", "beta", 1),
+    ("rownorm", "center", 0),
     ("sinkhorn", "update_rms", 0),
     ("hilbert", "center", "no"),
     ("hilbert", "max_shift", -1),
@@ -272,6 +294,12 @@ def test_a_bad_option_is_refused_when_built():
     for name, option, value in _BAD_OPTIONS:
         with pytest.raises((TypeError, ValueError), match=option):
             make(name, **{option: value})
+
+
+@pytest.mark.slow(but="paced-clip")
+@pytest.mark.parametrize(("name", "option"), _UNBOUNDED)
+def test_the_largest_option_that_is_accepted_gives_a_finite_update(name, option):
+    assert np.isfinite(run(make(name, **{option: 1e32}))[0][1]["weight"]).all()
 
 
 def test_a_traced_axis_names_the_remedy():

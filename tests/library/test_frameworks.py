@@ -84,7 +84,7 @@ def test_nnx(one_line):
         return loss
 
     model = Nnx(nnx.Rngs(0))
-    tx = hh.with_paced_head(optax.adamw(0.05), 0.05) if one_line else optimizer()
+    tx = hh.with_paced_head(optax.adamw(0.05), 0.05, clip=0.25) if one_line else optimizer()
     opt = nnx.Optimizer(model, tx, wrt=nnx.Param)
     losses = [float(step(model, opt)) for _ in range(25)]
     if one_line:

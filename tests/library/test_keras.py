@@ -185,6 +185,20 @@ def test_a_saved_run_resumes_exactly(file, tmp_path):
     assert all(map(np.array_equal, model.get_weights(), resumed.get_weights()))
 
 
+def test_a_bfloat16_head_takes_small_steps():
+    def moved(dtype):
+        layers = keras.layers.Embedding(V, 256), keras.layers.Dense(V, dtype=dtype, name="lm_head")
+        model = keras.Sequential([keras.Input((8,)), *layers])
+        optimizer, head = hh.keras.with_paced_head(AdamW(3e-5), model), layers[1].kernel
+        head.assign(np.full(head.shape, 0.09375))
+        grads = [ref.gaussian(*x.shape).astype(x.dtype) for x in model.weights]
+        for _ in range(4):
+            optimizer.apply(grads, model.weights)
+        return np.vdot(ref.wide(head.numpy()) - 0.09375, ref.wide(grads[1]))
+
+    assert moved("bfloat16") == pytest.approx(moved("float32"), rel=0.1)
+
+
 def test_the_head_has_no_moments():
     model = compiled(AdamW(LR), carry=False)
     model.optimizer.build(model.trainable_weights)

@@ -30,7 +30,7 @@ def once(name, x, axis):
     ("name", "exact"),
     [
         ("paced", lambda x: ref.paced([x], 0.1)[0]),
-        ("rownorm", lambda x: -0.1 * ref.centre(ref.unit(ref.centre(x), 1e-8))),
+        ("rownorm", lambda x: next(ref.rownorm([x], 0.1))),
         ("normalize_rows", ref.unit),
         ("newton_schulz", ref.newton_schulz),
     ],

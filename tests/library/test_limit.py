@@ -18,14 +18,14 @@ AXIS = {"vocab_axis": 0}
 DTYPES = ["float16", "bfloat16", "float32", "float64"]
 
 
-@pytest.mark.parametrize("carry", [True, False])
-def test_matches_float64(real, carry):
+@pytest.mark.parametrize(("carry", "beta"), [(True, 0), (False, 0), (True, 0.4)])
+def test_matches_float64(real, carry, beta):
     grads = ref.bursts(real, 6) + [0 * real] * 40
     limit = 2 * float(np.quantile(ref.lengths(real), 0.7))
-    found = ref.steps(hh.limit_diameter(limit, carry=carry, **AXIS), grads)
-    for step, wanted in zip(found, ref.limited(grads, limit / 2, carry), strict=True):
+    found = ref.steps(hh.limit_diameter(limit, carry=carry, beta=beta, **AXIS), grads)
+    for step, wanted in zip(found, ref.limited(grads, limit / 2, carry, beta), strict=True):
         np.testing.assert_allclose(step, wanted, atol=2e-4 * limit)
-    assert not found[-1].any()
+    assert beta or not found[-1].any()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

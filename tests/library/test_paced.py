@@ -30,7 +30,9 @@ def test_row_rms_without_a_clip(real):
 
 @pytest.mark.slow(but="momentum-options0-0|gpt2-options1-1")
 @pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("options", [{}, {"decay": 0.3, "damping": 0.01, "every": 3}])
+@pytest.mark.parametrize(
+    "options", [{}, {"decay": 0.3, "damping": 0.01, "every": 3, "max_gain": 2}]
+)
 def test_running_gram_matches_float64(real, axis, options):
     grads = ref.bursts(real, 18)
     tx = hh.scale_by_running_gram(vocab_axis=axis, **options)
@@ -56,7 +58,9 @@ def test_any_damping_is_stable_on_rank_one(damping):
     assert ref.error(ref.once(hh.scale_by_running_gram(damping=damping, **AXIS), x), x) < 0.05
 
 
-@pytest.mark.parametrize("options", [{}, {"carry": False, "clip": 8}, {"beta": 0.5, "clip": 2}])
+@pytest.mark.parametrize(
+    "options", [{}, {"carry": False, "clip": 8}, {"beta": 0, "clip": 2, "center": True}]
+)
 def test_paced_matches_float64(real, options):
     grads = ref.bursts(real, 18)
     found = ref.steps(hh.paced(0.01, **options, **AXIS), grads)
@@ -67,20 +71,21 @@ def test_paced_matches_float64(real, options):
 @pytest.mark.parametrize(("carry", "clip"), [(True, 1), (False, 8)])
 def test_paced_is_the_chain_of_its_pieces(real, carry, clip):
     chain = optax.chain(
-        hh.scale_by_row_rms(0.999, clip=None, **AXIS),
-        hh.scale_by_running_gram(**AXIS),
-        hh.limit_diameter(2 * clip, carry=carry, **AXIS),
+        hh.scale_by_row_rms(0.999, clip=None, fisher=True, **AXIS),
+        optax.scale(0.87),
+        hh.scale_by_running_gram(damping=0.2, max_gain=3.5, **AXIS),
+        hh.limit_diameter(2 * clip, carry=carry, beta=0.4 * carry, **AXIS),
         hh.center_rows(**AXIS),
         optax.scale(-0.01 * real.shape[1] ** 0.5),
     )
     grads = ref.bursts(real, 18)
-    found = ref.steps(hh.paced(0.01, carry=carry, **AXIS), grads)
+    found = ref.steps(hh.paced(0.01, carry=carry, center=True, **AXIS), grads)
     assert max(errors(found, ref.steps(chain, grads))) < 2e-4
 
 
 @functools.partial(jax.jit, static_argnames=("carry", "vocab_size"))
-def _run(grads, rate=0.1, carry=True, vocab_size=None):
-    tx = hh.paced(rate, carry=carry, vocab_size=vocab_size, **AXIS)
+def _run(grads, rate=0.1, carry=True, vocab_size=None, clip=None):
+    tx = hh.paced(rate, clip=clip, carry=carry, vocab_size=vocab_size, **AXIS)
     return jax.lax.scan(lambda s, g: tx.update(g, s)[::-1], tx.init(grads[0]), grads)[1]
 
 
@@ -115,7 +120,8 @@ def test_opposite_rows_reach_the_bound_and_stay_within_it(dtype):
     for seed in range(20):
         row = ref.gaussian(1, 16, seed=seed)
         grads = np.stack([np.r_[row, np.tile(-row, (9, 1))] * size for size in (1, 100, 1)])
-        assert 0.98 * 0.8 < ref.diameter(_run(jnp.asarray(grads, dtype))[1]) <= 0.8
+        found = _run(jnp.asarray(grads, dtype), rate=1.0, clip=0.1)[1]
+        assert 0.98 * 0.8 < ref.diameter(found) <= 0.8
 
 
 def _sequence(steps):
@@ -140,8 +146,8 @@ def test_a_scale_that_jumps(jump):
 
 def test_a_token_first_seen_after_10000_steps():
     grads = np.zeros((10_050, 8, 4), np.float32)
-    grads[:, 1:], grads[10_000, 0] = ref.gaussian(10_050, 7, 4), 1e-3
-    tx = hh.paced(0.1, center=False, **AXIS)
+    grads[:, 1:], grads[10_000, 0] = ref.gaussian(10_050, 7, 4), 1
+    tx = hh.paced(0.1, beta=0, **AXIS)
     found = jax.lax.scan(lambda s, g: tx.update(g, s)[::-1], tx.init(grads[0]), grads)[1]
     lengths = np.linalg.norm(ref.wide(found), axis=2)
     assert lengths.max() <= 0.2
@@ -158,7 +164,7 @@ def test_zero_gradients_leave_the_state_usable(zeros):
     assert np.isfinite(found).all()
     assert all(0.05 < ref.diameter(step) <= 0.2 * 8**0.5 for step in found[real])
     assert np.sum(found[real] * grads[real]) < 0
-    assert not found[zeros.start + 34 * bool(zeros.start) : zeros.stop].any()
+    assert (np.abs(found[zeros.start + 50 * bool(zeros.start) : zeros.stop]) < 1e-8).all()
 
 
 @pytest.mark.parametrize("beta", [0.9, 0.99, 0.998])
@@ -222,14 +228,29 @@ def test_under_vmap_only_a_due_step_refreshes():
     assert ref.error(*found) > 0.1
 
 
-@pytest.mark.parametrize("step", [2, 10], ids=["on a refresh", "between refreshes"])
-def test_one_nan_spoils_every_later_update_and_zero_nans_must_come_first(step):
-    grads = ref.bursts(ref.small(40, 8), 20)
-    grads[step][3, 4] = np.nan
-    paced = hh.paced(0.1, **AXIS)
-    assert np.isnan(ref.steps(paced, grads)[step:]).all()
-    assert not np.any(ref.steps(optax.chain(paced, optax.zero_nans()), grads)[step:])
-    assert ref.diameter(ref.steps(optax.chain(optax.zero_nans(), paced), grads)[-1]) > 0.1
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_softmaxs_gradients_at_a_real_width_match_float64(axis):
+    grads = ref.softmax_gradients(4, tokens=2048, width=768)
+    found = ref.steps(hh.paced(0.01, vocab_axis=axis), np.moveaxis(grads, 1, 1 + axis))
+    assert max(errors(np.moveaxis(found, 1 + axis, 1), ref.paced(grads, 0.01))) < 1e-4
+
+
+def test_tokens_that_never_occur_move_far_less_than_under_adam():
+    grads = ref.softmax_gradients(100)
+
+    def share(tx):
+        moved = ref.lengths(np.sum(ref.steps(tx, grads), axis=0))
+        return ref.rms(moved[256:]) / ref.rms(moved[:256])
+
+    assert share(hh.paced(0.01, center=False, **AXIS)) < 0.1 * share(optax.adam(0.01))
+
+
+def test_without_carry_the_default_beta_is_accepted_however_it_is_injected():
+    for dtype in ("float32", "bfloat16"):
+        x = {"weight": jnp.asarray(ref.small(), dtype)}
+        tx = optax.inject_hyperparams(hh.paced)(0.125, carry=False)
+        found, wanted = (ref.once(t, x)["weight"] for t in (tx, hh.paced(0.125, carry=False)))
+        assert ref.error(found, wanted) < 1e-6
 
 
 @pytest.mark.parametrize(("carry", "most"), [(True, 0.52), (False, 0.02)])

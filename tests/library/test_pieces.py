@@ -55,7 +55,7 @@ def test_normalize_rows(real):
 
 
 def test_row_rms(real):
-    grads = [real * scale for scale in (1, 0.1, 30, 0, 1)]
+    grads = [real * scale for scale in (1, 0.3, 2.5, 0, 1)]
     mean_square = 0
     tx = hh.scale_by_row_rms(0.9, 1.2, vocab_axis=0)
     for t, (grad, found) in enumerate(zip(grads, ref.steps(tx, grads), strict=True), 1):

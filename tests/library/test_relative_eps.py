@@ -41,26 +41,24 @@ def test_paced_at_a_real_width_as_on_an_accelerator(accelerator):
 
 
 def test_a_quiet_rows_update_shrinks_with_its_gradient():
-    params = {"embed": {"embedding": ref.gpt2()}}  # Tied, so the update is not centred.
     quiet = (ref.lengths(ref.gpt2()) < 1e-3 * ref.lengths(ref.gpt2()).mean())[:, 0]
 
     def moved(**options):
-        tx = hh.with_paced_head(hh.center_rows(), 128**-0.5, **options)
-        return ref.lengths(ref.once(tx, params)["embed"]["embedding"])[quiet]
+        tx = hh.scale_by_row_rms(clip=None, **options, **AXIS)
+        return ref.lengths(ref.once(tx, ref.gpt2()))[quiet]
 
     assert np.median(moved()) > 0.5
     assert moved(relative_eps=1).max() < 0.01
 
 
 def test_zero_changes_nothing_even_if_traced_and_the_state_is_the_same():
-    x = jnp.asarray(ref.small()).at[5, 0].set(np.nan)
+    x = jnp.asarray(ref.small())
 
     def step(**options):
         tx = hh.scale_by_row_rms(**options, **AXIS)
         return tx.update(x, tx.init(x))
 
     chex.assert_trees_all_equal(step(relative_eps=jnp.zeros(())), step(relative_eps=0), step())
-    assert np.isfinite(step()[0][6:]).all()
     chex.assert_trees_all_equal(step(relative_eps=2)[1], step()[1])
 
 

@@ -48,14 +48,6 @@ def opened(stem, index, fresh):
     return pickled, stored["update"], after
 
 
-def assert_goes_on(found, released):
-    """The update is of the size that the release's was, and points much the same way."""
-    found, released = ref.centre(ref.finite(found)), ref.centre(released)
-    sizes = np.linalg.norm(found), np.linalg.norm(released)
-    assert 0.25 * sizes[1] <= sizes[0] <= 2 * sizes[1]
-    assert np.vdot(found, released) >= 0.5 * sizes[0] * sizes[1]
-
-
 def assert_one_step_later(found, released):
     chex.assert_trees_all_equal_shapes_and_dtypes(found, released)
     chex.assert_tree_all_finite(found)
@@ -71,7 +63,9 @@ def test_state_opens_and_continues(release, index, name, options):
     update, after = tx.update(freeze.heads(options, 2), state, params)
     for key, found in update.items():
         tokens = options.get("vocab_size")
-        assert_goes_on(*(x.T[:tokens] if key == "kernel" else x for x in (found, expected[key])))
+        ref.assert_goes_on(
+            *(x.T[:tokens] if key == "kernel" else x for x in (found, expected[key]))
+        )
     assert_one_step_later(after, wanted)
 
 
@@ -83,7 +77,7 @@ def test_a_whole_models_state_opens_and_continues(release, index, name):
     update, after = tx.update(freeze.model_gradient(name, 2), state, params)
     layer, leaf = ("embed", "embedding") if name == "tied" else ("lm_head", "kernel")
     heads = (x.pop(layer)[leaf] for x in (update, expected))
-    assert_goes_on(*(x if name == "tied" else x.T for x in heads))
+    ref.assert_goes_on(*(x if name == "tied" else x.T for x in heads))
     assert max(jax.tree.leaves(jax.tree.map(ref.error, update, expected))) < 1e-4
     assert_one_step_later(after, wanted)
 
@@ -156,7 +150,7 @@ def test_an_nnx_optimizer_resumes_from_orbax(release, layout):
     before = np.array(model.lm_head.kernel[...])
     freeze.nnx_step(model, optimizer)
     wanted = np.load(release / f"{layout}_next_head.npy")
-    assert_goes_on((model.lm_head.kernel[...] - before).T, (wanted - before).T)
+    ref.assert_goes_on((model.lm_head.kernel[...] - before).T, (wanted - before).T)
 
 
 @pytest.mark.parametrize("name", ["paced", "scale_by_row_rms"])

@@ -39,7 +39,7 @@ def spacing(x, dtype):
 @pytest.mark.parametrize("optimizer", [hh.paced, hh.hilbert, hh.rownorm, hh.sinkhorn])
 def test_the_head_lands_on_a_neighbour_and_is_right_on_average(optimizer, dtype):
     tx, head = (
-        optimizer(2e-4 if optimizer in (hh.hilbert, hh.rownorm) else 3e-5, **AXIS),
+        optimizer(2e-4, **AXIS),
         jnp.asarray(HEAD, dtype),
     )
     exact = ref.wide(ref.once(tx, GRAD))
@@ -110,7 +110,7 @@ def test_the_one_line_learns_as_it_does_in_float32(rate, wrap):
     params = optax.tree.cast(narrow["params"], jnp.float32)
     before, batches = jobs.loss(params, jobs.tokens(0, 1024)), jobs.tokens(1, 4000, 64)
     wide = {"params": params, "state": tx.init(params)}
-    found, wanted = (before - jobs.train(tx, job, batches)[1][-1] for job in (narrow, wide))
+    found, wanted = (float(before - jobs.train(tx, job, batches)[1][-1]) for job in (narrow, wide))
     assert wanted > 0.005 and found == pytest.approx(wanted, rel=0.1)
 
 

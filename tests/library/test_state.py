@@ -59,7 +59,8 @@ def test_format_1_still_loads(name):
     tx = partition(STATEFUL[name])
     state = serialization.from_state_dict(tx.init(GRAD), stored["state"])
     chex.assert_trees_all_equal_shapes_and_dtypes(state, tx.init(GRAD))
-    assert ref.error(tx.update(GRAD, state)[0]["lm_head"]["kernel"], stored["next"]) < 1e-3
+    found = tx.update(GRAD, state)[0]["lm_head"]["kernel"]
+    ref.assert_goes_on(found.T, stored["next"].T)
 
 
 def test_paced_resumes_bit_for_bit_anywhere_between_refreshes():

@@ -53,7 +53,7 @@ def test_one_line_is_right_on_every_tree(model):
         model["head"] or model["embedding"],
     )
     found = first_step(hh.with_paced_head(body, 0.01), tree)
-    alone = hh.paced(0.01, vocab_axis=model["vocab_axis"], center=not model["tied"])
+    alone = hh.paced(0.01, vocab_axis=model["vocab_axis"])
     np.testing.assert_allclose(found.pop(head), ref.once(alone, flat[head]), atol=1e-6)
     chex.assert_trees_all_equal(
         found, {k: x for k, x in first_step(body, tree).items() if k != head}
