@@ -35,9 +35,9 @@ nav:
   - Understand:
       - docs/bound.md
       - docs/method.md
+      - docs/defaults.md
       - docs/results.md
       - docs/large-batches.md
-      - docs/fine-tuning-study.md
   - Look up:
       - docs/api.md
       - docs/reference.md

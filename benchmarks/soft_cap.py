@@ -29,10 +29,9 @@ LOSSES: dict[str, Loss] = {
 }
 AXIS = {"vocab_axis": 0}
 OPTIMIZERS = {
-    "rownorm (centres first)": hh.rownorm(1.0, **AXIS),
+    "rownorm": hh.rownorm(1.0, **AXIS),
     "center_rows, then hilbert": optax.chain(hh.center_rows(**AXIS), hh.hilbert(1.0, **AXIS)),
-    "hilbert (centres last)": hh.hilbert(1.0, **AXIS),
-    "hilbert(center=False)": hh.hilbert(1.0, center=False, **AXIS),
+    "hilbert": hh.hilbert(1.0, **AXIS),
 }
 
 
@@ -56,7 +55,8 @@ def main() -> None:
         return jax.grad(lambda u: loss(hidden @ u.T, tokens[:, 1:]).mean())(head)
 
     def step(tx: optax.GradientTransformation, grad: Array) -> Array:
-        return jax.jit(tx.update)(grad, tx.init(grad))[0]
+        update = jax.jit(tx.update)(grad, tx.init(grad))[0]
+        return update - update.mean(0)  # Only some are centred, and no log-odds depends on that.
 
     grads = {name: gradient(loss) for name, loss in LOSSES.items()}
     table(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -32,10 +33,10 @@ def compute_dtype(*arrays: Array) -> np.dtype:
 
 
 class Parameter(NamedTuple):
-    """The value that an update will be added to, and its decay in this step, if it has any."""
+    """The value that an update will be added to, and the factors of its decay, if it has any."""
 
     value: Array
-    decay: Array | None
+    decay: tuple
 
 
 class Head(NamedTuple):
@@ -135,8 +136,8 @@ def _for_parameter(
 ) -> Array:
     """The update with its decay. In 16 bits, it leads exactly to a value that can be stored."""
     value, decay = parameter
-    if decay is not None:
-        update -= decay * value
+    if decay:
+        update -= math.prod(decay) * value
     if not is_narrow(dtype):
         return update
     return stochastically_rounded(value + update, dtype, rows, state.count, stream=0) - value

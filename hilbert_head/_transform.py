@@ -162,5 +162,5 @@ def _parameters(
             f"The update needs a parameter for each of {', '.join(map(str, heads))}. "
             "Pass parameters with the structure of the gradients."
         )
-    decay = learning_rate * weight_decay if decays else None
+    decay = (learning_rate, weight_decay) if decays else ()
     return [Parameter(leaf.value, decay) for leaf in leaves]

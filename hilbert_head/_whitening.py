@@ -75,7 +75,12 @@ def scale_by_running_gram(
         return RunningGramState(zero_count(), head.zeros_square(), head.zeros_square())
 
     layout = Layout(vocab_axis, vocab_size, replicated)
-    options: dict[str, Any] = {"decay": decay, "damping": damping, "every": every, "max_gain": max_gain}
+    options: dict[str, Any] = {
+        "decay": decay,
+        "damping": damping,
+        "every": every,
+        "max_gain": max_gain,
+    }
     return head_transform(init, _gram_update, layout, **options)
 
 

@@ -85,6 +85,5 @@ REMEDIES = {
 # takes, and the values of `beta` to run beside the default.
 PRETRAINING = {
     "code": ("paced", ()),
-    "prose": ("paced", ()),
     **{f"batch-{size}k": ("beta-0.0", (0.0, 0.6)) for size in (1, 4, 16, 64)},
 }

@@ -11,10 +11,9 @@ import optax
 from jax import Array
 
 import hilbert_head as hh
-from benchmarks.defaults import models
+from benchmarks.defaults import models, texts
 from benchmarks.defaults.models import Params, Shape
 from benchmarks.defaults.protocol import CONTEXT, EVAL_TOKENS, SEQUENCES, Run, Setting, is_tuning
-from benchmarks.finetune import texts
 
 _EVAL_SEQUENCES = 16
 

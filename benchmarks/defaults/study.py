@@ -25,8 +25,7 @@ class Study:
         if self.stored:
             return self.records.get(key, None, dict)
 
-        from benchmarks.defaults import runs  # Reading the records needs no model and no text.
-        from benchmarks.finetune import texts
+        from benchmarks.defaults import runs, texts  # Reading the records needs no model.
 
         def train() -> Record:
             start, found = time.monotonic(), runs.fine_tune(setting, run)

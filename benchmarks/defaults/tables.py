@@ -5,10 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.defaults import protocol
+from benchmarks.defaults import curves, protocol
 from benchmarks.defaults.protocol import ADAMW, LINE, arm
 from benchmarks.defaults.study import Study
-from benchmarks.finetune import curves
 from benchmarks.study import study as pretraining_study
 from benchmarks.study.records import RESULTS, Records
 from benchmarks.study.report import interval, paired, print_rows, signed, with_interval

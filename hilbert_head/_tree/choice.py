@@ -38,9 +38,8 @@ def _refusal(tree: Survey, call: str, *, tied: bool) -> str:
         if tied:
             return f"{found} If a table makes the logits, say which: {' or '.join(calls)}."
         return (
-            f"{found} A tied table also embeds the inputs, where a shift shared by all rows "
-            f"matters, and centring would discard it. To opt in, label with {' or '.join(calls)} "
-            f"and pass center=False. If the model is untied, pass its head as head=. {largest}"
+            f"{found} To train the table as the head, label with {' or '.join(calls)}. If the "
+            f"model is untied, pass its head as head=. {largest}"
         )
     return {
         Verdict.STACKED: f"{picks} is named like the head, but a head is a matrix of rank 2. "
@@ -48,8 +47,7 @@ def _refusal(tree: Survey, call: str, *, tied: bool) -> str:
         Verdict.SEVERAL: f"Several matrices could be the head: {picks}. Name one, or a list, as "
         f"in {calls[0]}.",
         Verdict.UNSURE: f"Found no matrix that is surely the head. The candidates: {picks}. Name "
-        f"the right one, as in {calls[0]}. If that is a tied token table, also pass center=False, "
-        f"since centring would discard signal. If none is the head, {doubts.KEEP_PLAIN}.",
+        f"the right one, as in {calls[0]}. If none is the head, {doubts.KEEP_PLAIN}.",
     }[tree.verdict]
 
 

@@ -26,6 +26,6 @@ def trusted_axis(leaf: Leaf) -> int:
         raise ValueError(
             f"The name of {leaf} puts the vocabulary on axis {named}, but the rest of the model "
             f"shows {leaf.shape[1 - named]} tokens. Pass vocab_axis={shown} if that is right, or "
-            f"else vocab_axis={named}. If this is a tied token table, also pass center=False."
+            f"else vocab_axis={named}."
         )
     return named

@@ -98,7 +98,7 @@ def test_a_name_that_the_tree_contradicts_is_not_trusted(shapes, head, axis):
 
     params = tree(shapes | head)
     assert hh.find_head(params).vocab_axis == axis
-    with pytest.raises(ValueError, match=f"Pass vocab_axis={axis} .*center=False"):
+    with pytest.raises(ValueError, match=f"Pass vocab_axis={axis} "):
         init(params)
     assert init(params, vocab_axis=axis)[1 - axis] == 1
     assert init(tree(head))[axis] == 1  # In a model that does not contradict it, the name holds.
@@ -156,7 +156,7 @@ def test_haiku_keys_hold_slashes():
     ],
 )
 def test_a_tied_model_is_refused_with_the_way_to_opt_in(shapes):
-    with pytest.raises(ValueError, match=r"tied.*center=False") as caught:
+    with pytest.raises(ValueError, match=r"tied.*label with") as caught:
         hh.head_labels(tree(shapes))
     table = re.search(r"head='(.*?)'", str(caught.value))[1]
     assert hh.find_head(tree(shapes), head=table) == (table, (V, D), 0)

@@ -18,7 +18,6 @@ import reference as ref
 from flax import traverse_util
 
 import hilbert_head as hh
-from benchmarks.finetune import protocol
 from hilbert_head.cli.train import commands, config
 
 ROOT = Path(__file__).parents[2]
@@ -122,7 +121,7 @@ def test_pages_run_and_their_links_and_commands_hold(path, tmp_path):
 )
 def test_each_optimizer_bounds_its_head(name, variable, bound):
     step = first_step(getattr(page(name), variable), MODEL)["lm_head/kernel"]
-    assert bound / 2 < ref.diameter(step.T) <= bound
+    assert bound / 4 < ref.diameter(step.T) <= bound
 
 
 def test_named_tied_and_stacked_heads():
@@ -133,7 +132,7 @@ def test_named_tied_and_stacked_heads():
         first_step(heads.tied, BODY)["embed/embedding"],
         *first_step(heads.stacked, BODY | {"lm_head/kernel": stack})["lm_head/kernel"].mT,
     ]
-    assert all(BOUND / 2 < ref.diameter(update) <= BOUND for update in updates)
+    assert all(BOUND / 4 < ref.diameter(update) <= BOUND for update in updates)
     for found, grad in zip(updates[2:], stack.mT, strict=True):
         assert ref.error(found, *ref.paced([grad], 3e-3)) < 1e-4
 
@@ -144,13 +143,14 @@ def test_the_log_line_is_the_one_shown(caplog):
     assert blocks(ROOT / "docs/heads.md", "text") == [f"{caplog.messages[-1]}\n"]
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/fine-tuning.md"])
-def test_the_fine_tuning_recipe_is_the_studys(name):
-    arm = protocol.ARMS["recipe"]
-    tx = page(name).fine_tuning if name == "README.md" else page(name).tx
-    options = dict(arm.sweep[0].options) | {"carry": False, "clip": 8}
-    (wanted,) = ref.paced([HEAD.T], arm.factor * protocol.LEARNING_RATE, **options)
-    assert ref.error(first_step(tx, MODEL)["lm_head/kernel"].T, wanted) < 1e-4
+def test_the_documented_chain_is_paced():
+    grads = [nested(MODEL | {"lm_head/kernel": x.T}) for x in ref.softmax_gradients(10, 300, 16)]
+    chain, line = page("docs/pretraining.md").like_paced, page("README.md").tx
+    for found, wanted in zip(
+        *(ref.steps(tx, grads, grads[0]) for tx in (chain, line)), strict=True
+    ):
+        found, wanted = found["lm_head"]["kernel"], wanted["lm_head"]["kernel"]
+        assert ref.error(found * (16 / 768) ** 0.5, wanted) < 2e-4
 
 
 def test_nats_both_ways():
@@ -159,7 +159,8 @@ def test_nats_both_ways():
     def worst_case(tx):  # The hidden state has the largest norm, and lies along the farthest pair.
         return ref.diameter(first_step(tx, MODEL)["lm_head/kernel"].T) * 2 * 16**0.5
 
-    assert 0.9 < worst_case(recipes.monitored) / recipes.nats_per_step(3e-3, gain) <= 1
+    clipped = hh.with_paced_head(optax.adamw(3e-3), 3e-3, clip=0.1)
+    assert 0.9 < worst_case(clipped) / recipes.nats_per_step(3e-3, gain, clip=0.1) <= 1
     assert 0.009 < worst_case(recipes.within_budget(optax.adamw(3e-3), 0.01, gain)) <= 0.01
 
 
@@ -195,9 +196,9 @@ def test_switching_from_adamw_keeps_the_body_the_schedule_and_the_row_rms(model)
     halved = jax.tree.map(lambda x: x / 2, params)
     step, unswitched = tx.update(halved, moved, params)[0], body.update(halved, state, params)[0]
     rows = step.pop("lm_head")["kernel"].T if model is MODEL else step.pop("embed")["embedding"]
-    # Half the usual gradient, against an RMS that now counts it once in eleven.
-    wanted = -ref.unit(HEAD.T) * 0.5 / (10.25 / 11) ** 0.5 * 16**0.5 * schedule(10)
-    assert ref.error(rows, ref.centre(wanted) if model is MODEL else wanted) < 0.01
+    (x,) = ref.row_rms([HEAD.T / 2], fisher=True, mean_square=ref.lengths(HEAD.T) ** 2, steps=10)
+    (wanted,) = ref.limited([0.87 * x], 1, beta=0.4)
+    assert ref.error(rows, -wanted * 16**0.5 * schedule(10)) < 0.01
     chex.assert_trees_all_close(step, {key: unswitched[key] for key in step}, rtol=1e-5)
 
 

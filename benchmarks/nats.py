@@ -1,4 +1,4 @@
-"""python -m benchmarks.finetune.nats
+"""python -m benchmarks.nats
 
 Checks the bound in nats on pretrained models. Only the head is trained, for a few steps, and the
 change of every log-odds is measured in float64 on each step's own batch.
@@ -16,7 +16,7 @@ import torch
 import transformers
 
 import hilbert_head as hh
-from benchmarks.finetune import texts
+from benchmarks.defaults import texts
 from benchmarks.harness import table
 
 # The name of each model's final norm.
@@ -37,10 +37,7 @@ def _largest_change(logits: torch.Tensor) -> float:
 
 
 def _train(model: Any, tx: optax.GradientTransformation, batches: np.ndarray) -> np.ndarray:
-    """The most that a step moved any log-odds through the head alone, and through the whole model.
-
-    The third figure is the largest share of the head's entries that a step changes in bfloat16.
-    """
+    """The most that a step moved any log-odds through the head alone, and in all."""
     model = copy.deepcopy(model).requires_grad_(False)
     head, found = model.get_output_embeddings().weight.requires_grad_(), []
     state = tx.init(_numpy(head))
@@ -50,12 +47,11 @@ def _train(model: Any, tx: optax.GradientTransformation, batches: np.ndarray) ->
         loss = torch.nn.functional.cross_entropy(logits, tokens[:, 1:].flatten())
         update, state = jax.jit(tx.update)(_numpy(torch.autograd.grad(loss, head)[0]), state)
         with torch.no_grad():
-            update, rounded = torch.tensor(np.array(update)), head.bfloat16()
-            changed = ((rounded + update).bfloat16() != rounded).float().mean().item()
+            update = torch.tensor(np.array(update))
             head += update
             after = model.base_model(tokens[:, :-1]).last_hidden_state.flatten(0, 1) @ head.T
             changes = hidden @ update.double().T, after - logits
-            found.append([*map(_largest_change, changes), changed])
+            found.append(list(map(_largest_change, changes)))
     return np.max(found, axis=0)
 
 
@@ -68,19 +64,19 @@ def _rows(name: str) -> Iterator[list[object]]:
     limit = hh.limit_diameter(BUDGET / hidden_norm, vocab_axis=0)
     optimizers = {
         "paced": (
-            hh.paced(LEARNING_RATE, center=not tied, vocab_axis=0),
+            hh.paced(LEARNING_RATE, vocab_axis=0),
             hidden_norm * 2 * jnp.sqrt(len(norm.weight)) * LEARNING_RATE,
         ),
         "Adam": (optax.adam(LEARNING_RATE), None),
         "Adam, limited": (optax.chain(optax.adam(LEARNING_RATE), limit), BUDGET),
     }
     for title, (tx, bound) in optimizers.items():
-        *nats, changed = _train(model, tx, batches)
+        nats = _train(model, tx, batches)
         figures = ["" if x is None else f"{x:.3g}" for x in (hidden_norm, bound, *nats)]
-        yield [name, "tied" if tied else "untied", title, *figures, f"{changed:.1%}"]
+        yield [name, "tied" if tied else "untied", title, *figures]
 
 
 if __name__ == "__main__":
     columns = ["Model", "Head", "Optimizer", "H", "Bound, nats", "Moved by the head"]
-    columns += ["Moved in all", "Entries changed in bfloat16"]
+    columns += ["Moved in all"]
     table(columns, (row for name in MODELS for row in _rows(name)))

@@ -1,1 +1,0 @@
-"""Fine-tuning pretrained models: what each head optimizer learns, and what it forgets."""
