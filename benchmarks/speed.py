@@ -121,6 +121,11 @@ def gpt2() -> None:
         print(f"{name}'s products are {share:.4%} of the 380M model's step.")
 
 
+def brief() -> None:
+    """Only `paced` and its two rivals."""
+    _compare(gradients.gpt2(), [MUON, ADAMW, "paced"], rounds=5)
+
+
 def wide() -> None:
     """32768 × 2048: three ranges of GPT-2's rows, side by side."""
     x = gradients.gpt2()
@@ -143,6 +148,6 @@ def tall() -> None:
 
 if __name__ == "__main__":
     print(machine())
-    for part in (gpt2, wide, tall):
-        if part.__name__ in sys.argv or len(sys.argv) == 1:
+    for part in (gpt2, brief, wide, tall):
+        if part.__name__ in sys.argv or (len(sys.argv) == 1 and part is not brief):
             part()

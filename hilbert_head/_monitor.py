@@ -117,11 +117,11 @@ def read_geometry(state: optax.OptState) -> dict[str, Array]:
         `diameter_bound`.
 
     Examples:
-        >>> tx = hh.paced(0.5, monitor=True, vocab_axis=0)
+        >>> tx = hh.paced(0.5, clip=0.25, monitor=True, vocab_axis=0)
         >>> grad = jnp.array([[1.0], [-1.0]])
         >>> _, state = tx.update(grad, tx.init(grad))
         >>> round(float(hh.read_geometry(state)["diameter_bound"]), 3)
-        1.0
+        0.25
     """
     monitors = _find(state, MonitorState)
     limits = _find(state, PacedState, MonitoredPacedState, LimitDiameterState)

@@ -78,7 +78,6 @@ REMEDIES = {
     "A damping of 1": arm("chain", damping=1.0),
     "A damping of 10": arm("chain", damping=10.0),
     "The line at twice the learning rate": arm("line", factor=2.0),
-    "The line at three times the learning rate": arm("line", factor=3.0),
 }
 
 # The pretraining study's settings, each with the arm whose learning rate and records of 0.3.0 it
