@@ -8,7 +8,6 @@ distance between two of its rows. Start with `with_paced_head`. The examples ass
 import importlib
 from types import ModuleType
 
-from hilbert_head._adapt import adapt_state
 from hilbert_head._geometry.pairs import Pair
 from hilbert_head._hilbert import hilbert, normalize_diameter, separate_rows
 from hilbert_head._limit import limit_diameter
@@ -22,10 +21,12 @@ from hilbert_head._measure import (
     hilbert_rms,
     maximize_separation,
 )
+from hilbert_head._model.adapt import adapt_state
+from hilbert_head._model.labels import FoundHead, find_head, head_labels, model_labels
+from hilbert_head._model.with_head import with_paced_head
 from hilbert_head._monitor import MonitorState, monitor_geometry, read_geometry
 from hilbert_head._newton_schulz import scale_by_newton_schulz
 from hilbert_head._paced import paced
-from hilbert_head._routing import FoundHead, find_head, head_labels, model_labels
 from hilbert_head._row_rms import scale_by_row_rms
 from hilbert_head._rownorm import center_rows, normalize_rows, rownorm
 from hilbert_head._sinkhorn import sinkhorn
@@ -41,7 +42,6 @@ from hilbert_head._state import (
     SinkhornState,
 )
 from hilbert_head._whitening import scale_by_running_gram
-from hilbert_head._whole_model import with_paced_head
 
 __version__ = "0.4.0.dev0"
 

@@ -1,7 +1,5 @@
-"""Every difference between the versions of JAX and the frameworks that the library supports."""
+"""Every difference between the versions of JAX that the library supports."""
 
-import sys
-import traceback
 from typing import Any
 
 import jax
@@ -24,27 +22,3 @@ def old_pmap_axes() -> tuple[Any, ...]:
     names = core.unsafe_get_axis_names_DO_NOT_USE()
     meshed = jax.sharding.get_abstract_mesh().axis_names
     return tuple(name for name in names if name not in meshed and jax.lax.axis_size(name) > 1)
-
-
-def is_opaque_box(node: Any) -> bool:
-    """A box that fails with a masked value inside: Haliax's, and NNX's before Flax 0.12."""
-    if isinstance(node, getattr(sys.modules.get("haliax"), "NamedArray", ())):
-        return True
-    return is_variable(node) and sys.modules["flax"].__version__.startswith(("0.10.", "0.11."))
-
-
-def is_variable(node: Any) -> bool:
-    """Whether this is an `nnx.Variable`. It does not import Flax."""
-    return isinstance(node, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
-
-
-def called_by_tunix() -> bool:
-    """Whether one of Tunix's trainers is building or running the optimizer.
-
-    Tunix reads the dtype and the sharding of every Variable in the state, so it fails on one that
-    holds a `MaskedNode`. Elsewhere such Variables must stay, since checkpoints have a key for each.
-    Nothing in the parameters tells the two apart, and other programs import Tunix without training
-    with it, so this looks at the callers.
-    """
-    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    return any(str(name).startswith("tunix.") for name in modules)

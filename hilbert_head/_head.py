@@ -15,11 +15,10 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from hilbert_head import _mesh, _options
+from hilbert_head._model.paths import Leaf, named_leaves
 from hilbert_head._rounding import is_narrow, stochastically_rounded
 from hilbert_head._rows import Rows
 from hilbert_head._state import LIKE_PARAMS
-from hilbert_head._tree import disputes
-from hilbert_head._tree.paths import Leaf, named_leaves
 
 # `rule(grad, state, rows, **options)` returns the update and the new state of one head. Its arrays
 # are float32 or wider, and `state.count` is 1 on the first step. The gradient's padding can hold
@@ -37,6 +36,20 @@ class Parameter(NamedTuple):
 
     value: Array
     decay: tuple
+
+
+class Pace(NamedTuple):
+    """What the optimizer that `with_paced_head` wraps has decided for one head, in one step.
+
+    Attributes:
+        rate: A factor on the learning rate. At 0 the head rests, whatever its gradient holds.
+        decay: The share of the weights to subtract, or None.
+        skipped: Whether the state must stay as it was, or None.
+    """
+
+    rate: Array
+    decay: Array | None
+    skipped: Array | None
 
 
 class Head(NamedTuple):
@@ -213,8 +226,12 @@ class Layout:
             )
         if not jnp.issubdtype(leaf.value.dtype, jnp.floating):
             raise TypeError(f"{leaf} is {leaf.value.dtype}. Cast it to a real floating-point type.")
-        axis = 0 if vector else self.vocab_axis
-        axis = disputes.trusted_axis(leaf) if axis is None else axis
+        axis = 0 if vector else leaf.named_axis if self.vocab_axis is None else self.vocab_axis
+        if axis is None:
+            raise ValueError(
+                f"Cannot tell which axis of {leaf} is the vocabulary. Pass vocab_axis=0 if there "
+                f"are {leaf.shape[0]} tokens, or vocab_axis=1 if there are {leaf.shape[1]}."
+            )
         size = self.vocab_size
         if size is not None and not isinstance(size, jax.core.Tracer) and size > leaf.shape[axis]:
             raise ValueError(

@@ -9,9 +9,9 @@ from jax.typing import ArrayLike
 from hilbert_head._geometry import bound, hilbert, pairs, separation
 from hilbert_head._geometry.pairs import Pair
 from hilbert_head._head import Head, Layout, compute_dtype
+from hilbert_head._model.paths import Leaf
 from hilbert_head._rows import Rows
 from hilbert_head._sharding import map_by_token, measure_by_token
-from hilbert_head._tree.paths import Leaf
 
 
 def _head(x: ArrayLike, vocab_axis: int, vocab_size: int | None, replicated: bool) -> Head:

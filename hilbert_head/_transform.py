@@ -11,10 +11,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from hilbert_head import _options
-from hilbert_head._head import Head, Layout, Parameter, Rule
+from hilbert_head._head import Head, Layout, Pace, Parameter, Rule
+from hilbert_head._model.paths import named_leaves, with_leaves
 from hilbert_head._rounding import is_narrow
 from hilbert_head._state import LIKE_PARAMS
-from hilbert_head._tree.paths import named_leaves, with_leaves
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 Init: TypeAlias = Callable[[Head], Any]
@@ -52,7 +52,12 @@ def head_transform(
         return _packed(states, params) if states else _state_of_no_heads(init, params)
 
     def update_fn(
-        updates: optax.Updates, state: Any, params: optax.Params | None = None, **_: Any
+        updates: optax.Updates,
+        state: Any,
+        params: optax.Params | None = None,
+        *,
+        paces: Sequence[Pace] = (),
+        **_: Any,
     ) -> tuple[optax.Updates, optax.OptState]:
         heads = layout.heads(updates)
         if not heads:
@@ -64,16 +69,32 @@ def head_transform(
         states = _unpacked(state, [_shapes(init, head) for head in heads])
         now = {k: jnp.asarray(v(state.count)) if callable(v) else v for k, v in options.items()}
         parameters: Sequence[Parameter | None] = [None] * len(heads)
-        if (
-            "learning_rate" in now
-        ):  # Only an optimizer's result is added to the parameters as it is.
-            parameters = _parameters(updates, params, now["learning_rate"], weight_decay)
-        each = zip(heads, states, parameters, strict=True)
-        results = [head.apply(rule, own, now, parameter) for head, own, parameter in each]
+        # Only an optimizer's result is added to the parameters as it is.
+        if "learning_rate" in now:
+            parameters = _parameters(updates, params, now["learning_rate"], weight_decay, paces)
+        each = zip(heads, states, parameters, paces or [None] * len(heads), strict=True)
+        results = [_step(head, rule, own, now, x, pace) for head, own, x, pace in each]
         new_updates, new_states = zip(*results, strict=True)
         return with_leaves(updates, new_updates), _packed(new_states, updates, state)
 
     return Transformation(init_fn, update_fn)
+
+
+def _step(
+    head: Head,
+    rule: Rule,
+    old: Any,
+    options: dict[str, Any],
+    parameter: Parameter | None,
+    pace: Pace | None,
+) -> tuple[Array, Any]:
+    if pace is None:
+        return head.apply(rule, old, options, parameter)
+    options = options | {"learning_rate": pace.rate * options["learning_rate"]}
+    update, new = head.apply(rule, old, options, parameter)
+    if pace.skipped is not None:
+        new = jax.tree.map(lambda x, y: jnp.where(pace.skipped, x, y), old, new)
+    return jnp.where((pace.rate == 0) & jnp.isnan(update), 0, update), new
 
 
 def _shapes(init: Init, head: Head) -> Any:
@@ -141,6 +162,7 @@ def _parameters(
     params: optax.Params | None,
     learning_rate: Array,
     weight_decay: ArrayLike,
+    paces: Sequence[Pace],
 ) -> list[Parameter | None]:
     """Each head's own parameter, where it decays or is stored in 16 bits.
 
@@ -152,7 +174,12 @@ def _parameters(
     decays = params is not None and not (
         isinstance(weight_decay, int | float) and weight_decay == 0
     )
-    if not decays and not any(is_narrow(getattr(leaf.value, "dtype", None)) for leaf in leaves):
+    factors: list[tuple] = [(learning_rate, weight_decay) if decays else ()] * len(heads)
+    for i, pace in enumerate(paces):
+        if decays or pace.decay is not None:
+            factors[i] = (pace.rate, *factors[i]) if decays else (pace.decay,)
+    narrow = any(is_narrow(getattr(leaf.value, "dtype", None)) for leaf in leaves)
+    if params is None or not (any(factors) or narrow):
         return [None] * len(heads)
     if len(leaves) != len(heads):
         paths = {head.path for head in heads}
@@ -162,5 +189,4 @@ def _parameters(
             f"The update needs a parameter for each of {', '.join(map(str, heads))}. "
             "Pass parameters with the structure of the gradients."
         )
-    decay = (learning_rate, weight_decay) if decays else ()
-    return [Parameter(leaf.value, decay) for leaf in leaves]
+    return [Parameter(leaf.value, decay) for leaf, decay in zip(leaves, factors, strict=True)]

@@ -51,7 +51,6 @@ _VARIANTS = [
     ("scale_by_running_gram", {"decay": 0.5, "damping": 0.01, "every": 2}),
 ]
 MODELS = ("untied", "tied", "model_labels")
-NNX_LAYOUTS = {"nnx": False, "nnx_by_variable": True}
 
 
 def gradient(step):
@@ -96,8 +95,8 @@ class Nnx(nnx.Module):
         self.lm_head = nnx.Linear(8, 272, rngs=nnx.Rngs(1))
 
 
-def nnx_job(layout):
-    model, tx = Nnx(), model_optimizer("untied", by_variable=NNX_LAYOUTS[layout])
+def nnx_job():
+    model, tx = Nnx(), model_optimizer("untied")
     return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
 
 
@@ -161,14 +160,12 @@ def _freeze_library(folder):
     models = [(model_optimizer(name), partial(model_gradient, name)) for name in MODELS]
     _freeze_states(folder / "models", models)
 
-    for layout in NNX_LAYOUTS:
-        model, optimizer = nnx_job(layout)
-        for _ in range(2):
-            nnx_step(model, optimizer)
-        stored = {"model": nnx.state(model), "optimizer": nnx.state(optimizer)}
-        _save(folder / f"{layout}.orbax", stored)
+    model, optimizer = nnx_job()
+    for _ in range(2):
         nnx_step(model, optimizer)
-        np.save(folder / f"{layout}_next_head.npy", model.lm_head.kernel[...])
+    _save(folder / "nnx.orbax", {"model": nnx.state(model), "optimizer": nnx.state(optimizer)})
+    nnx_step(model, optimizer)
+    np.save(folder / "nnx_next_head.npy", model.lm_head.kernel[...])
     return {
         "cases": cases,
         "signatures": {name: signature(name) for name in FUNCTIONS},

@@ -8,10 +8,10 @@ import optax
 import pytest
 import reference as ref
 from flax import nnx, traverse_util
+from hilbert_head._model.survey import survey
 
 import hilbert_head as hh
-from hilbert_head._tree.paths import named_leaves
-from hilbert_head._tree.survey import survey
+from hilbert_head._model.paths import named_leaves
 
 V, D = 1000, 64
 TABLE = {"embed/embedding": (V, D)}

@@ -1,4 +1,4 @@
-"""Which tensor is the head, from the survey of their names, config.json and the shard index."""
+"""Which tensor is the head, from their names and shapes, config.json and the shard index."""
 
 import math
 import re
@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hilbert_head._tree import names
-from hilbert_head._tree.choice import look_up
-from hilbert_head._tree.paths import Leaf
-from hilbert_head._tree.survey import Survey, Verdict, survey
+from hilbert_head._model import find, names
+from hilbert_head._model.paths import Leaf
 from hilbert_head.cli.audit.stores import Entry, Store, is_numbered
 from hilbert_head.cli.files import InputError
 
@@ -37,13 +35,13 @@ def _leaf(name: str, value: Any = None) -> Leaf:
     return Leaf(name.replace(".", "/"), value)
 
 
-def _objection(store: Store, config: dict[str, Any], tree: Survey) -> str | None:
+def _objection(store: Store, config: dict[str, Any], tree: find.Model) -> str | None:
     """Why the lack of a separate head does not show that the token table is one."""
     declared, kinds = setting(config, "tie_word_embeddings"), str(config.get("architectures") or "")
     if any(re.search(_ADAPTER, entry.name) for entry in store.entries):
         return "it is an adapter. Merge it into its base model, or inspect that"
     for name, file in (store.elsewhere or {}).items():
-        if names.is_inside_head(_leaf(name)) and not is_numbered(name):
+        if names.is_named_head(_leaf(name)) and not is_numbered(name):
             return f"{name} is in the shard {file}. Give that, or the folder"
     if kinds and not re.search(_MAKES_LOGITS, kinds):
         return f"its architectures are {kinds:.80}, so it is a classifier or a bare body"
@@ -53,28 +51,31 @@ def _objection(store: Store, config: dict[str, Any], tree: Survey) -> str | None
         return None
     if store.elsewhere == {}:
         return "it is one shard of several. Give a folder with them all"
-    for leaf in tree.matrices:
+    for leaf in (x for x in tree.leaves if len(x.shape) == 2):
         if not is_numbered(leaf.path) and re.fullmatch(_OTHER_OUTPUT, leaf.layer.split("/")[-1]):
             return f"it ends in {leaf.value.name}, as a classifier or a draft model does"
     return None if len(tree.leaves) > len(tree.tables) else "it holds nothing but a token table"
 
 
-def _search(store: Store, config: dict[str, Any], tree: Survey) -> list[Leaf] | str:
+def _search(store: Store, config: dict[str, Any], tree: find.Model) -> list[Leaf] | str:
     """The head, or its rivals, or why there is none."""
     for leaf in tree.leaves:
-        if names.is_inside_head(leaf) and len(leaf.shape) > 1 and not leaf.value.is_float:
+        if names.is_named_head(leaf) and len(leaf.shape) > 1 and not leaf.value.is_float:
             return f"{leaf.value.name} is {leaf.value.dtype}. Give a model that is not quantised"
         if "lm_head/lora_" in leaf.path:
             return "it is an adapter. Merge it into its base model"
-    if tree.verdict in (Verdict.UNSURE, Verdict.STACKED):
-        return _objection(store, config, tree) or [] if tree.matrices else []
-    # Extra blocks, such as those that predict further tokens, may repeat the head.
-    picks = [leaf for leaf in tree.picks if not is_numbered(leaf.path)] or tree.picks
-    if tree.verdict == Verdict.TIED:
-        if objection := _objection(store, config, tree):
-            return objection
-        picks = [x for x in picks if x.shape[1] == setting(config, "hidden_size")] or picks
-    return picks
+    if heads := find.untied_heads(tree):
+        return [x for x in heads if len(x.shape) == 2]
+    if not any(len(x.shape) == 2 for x in tree.leaves):
+        return []
+    # The files can show a tie where the tensors leave a doubt, and can rule one out.
+    if objection := _objection(store, config, tree):
+        return objection
+    tables = find.tied_heads(tree)
+    confirmed = setting(config, "tie_word_embeddings") or config.get("architectures")
+    if tables and not confirmed and (outputs := find.other_outputs(tree)):
+        return f"it ends in {outputs[0].value.name}, as a classifier does"
+    return [x for x in tables if x.shape[1] == setting(config, "hidden_size")] or tables
 
 
 def _read(entry: Entry) -> np.ndarray:
@@ -91,10 +92,14 @@ def identify(
     for leaf in (_leaf(entry.name, entry) for entry in store.entries):
         if leaves.setdefault(leaf.path, leaf) is not leaf:
             raise InputError(f"Several files in {source} hold {leaf.value.name}. Give one file.")
-    tree = survey(list(leaves.values()))
+    tree = find.read_model(list(leaves.values()))
     picks = found = _search(store, config, tree)
     if tensor:
-        picks = [leaf for leaf in look_up(tree, tensor.replace(".", "/")) if len(leaf.shape) == 2]
+        picks = [
+            leaf
+            for leaf in find.look_up(tree.leaves, tensor.replace(".", "/"))
+            if len(leaf.shape) == 2
+        ]
     if isinstance(picks, str):
         raise InputError(f"Found no head in {source}: {picks}. --tensor measures any matrix.")
     if len(picks) != 1:
@@ -110,7 +115,7 @@ def identify(
     twins = [x for x in (tree.tables if is_head else pair[1:]) if x is not head]
     twins = [x for x in twins if x.value[1:3] == head.value[1:3] and not is_numbered(x.path)]
     note = None
-    if is_head and tree.verdict == Verdict.TIED:
+    if is_head and head in tree.tables:
         tied = True
         if compare and not (declared or config.get("architectures")):
             note = f"No config.json confirms that {source} is tied. It has no other head."
@@ -120,4 +125,4 @@ def identify(
         same = compare and declared is not False and (is_head or head in tree.tables)
         tied = same and any(np.array_equal(values, twin.value.read()) for twin in twins)
     of_tokens = is_head or head in tree.tables or names.is_named_head(head)
-    return Identified(head.value, values, tree.facts(head).vocab_axis, of_tokens, tied, note)
+    return Identified(head.value, values, find.vocab_axis_of(tree, head), of_tokens, tied, note)

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors
 from etils import epath
 
-from hilbert_head._tree.paths import named_leaves
+from hilbert_head._model.paths import named_leaves
 from hilbert_head.cli import hub
 from hilbert_head.cli.files import InputError, absolute, children, is_remote, read_object
 

@@ -2,7 +2,8 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -36,30 +37,52 @@ class Leaf:
         return OUTPUT_AXIS.get(self.name)
 
     def __str__(self) -> str:
+        if self.value is None or is_masked(self.value):
+            return f"{self.path!r} (masked or filtered out)"
         return f"{self.path!r} {self.shape}" if self.path else f"the array of shape {self.shape}"
 
 
-def _name(keys: tuple[Any, ...]) -> str:
+def path_of(keys: tuple[Any, ...]) -> str:
     # Flax boxes end a path in the attribute `value`, and Haliax's in a bare index or `array`.
     # A dictionary key of the same name is a real layer.
     last = keys[-1] if keys else None
     if isinstance(last, FlattenedIndexKey) or (
         isinstance(last, GetAttrKey) and last.name in ("value", "raw_value", "array")
     ):
-        return _name(keys[:-1])
+        return path_of(keys[:-1])
     fields = {DictKey: "key", GetAttrKey: "name", SequenceKey: "idx", FlattenedIndexKey: "key"}
     parts = (getattr(key, fields[type(key)]) if type(key) in fields else key for key in keys)
     return "/".join("/".join(map(str, p)) if isinstance(p, tuple) else str(p) for p in parts)
 
 
-def named_leaves(tree: Any) -> list[Leaf]:
-    return [Leaf(_name(keys), value) for keys, value in jax.tree.leaves_with_path(tree)]
+def named_leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Leaf]:
+    return [Leaf(path_of(keys), x) for keys, x in jax.tree.leaves_with_path(tree, is_leaf)]
 
 
-def masked_leaves(tree: Any) -> list[Leaf]:
-    """Those that an outer `optax.partition` or `optax.masked` keeps back. They have no shape."""
-    nodes = jax.tree.leaves_with_path(tree, lambda node: isinstance(node, optax.MaskedNode))
-    return [Leaf(_name(keys), x) for keys, x in nodes if isinstance(x, optax.MaskedNode)]
+def is_masked(node: Any) -> bool:
+    return isinstance(node, optax.MaskedNode)
+
+
+def is_whole_box(node: Any) -> bool:
+    """An `nnx.Variable` or a Haliax array. Their users, Tunix among them, expect an array inside."""
+    boxes = (("flax.nnx", "Variable"), ("haliax", "NamedArray"))
+    return any(
+        isinstance(node, getattr(sys.modules.get(module), name, ())) for module, name in boxes
+    )
+
+
+def absent_leaves(tree: Any) -> list[Leaf]:
+    """The parameters that an outer partition masks, or that a filter has replaced by None."""
+    nodes = jax.tree.leaves_with_path(tree, lambda node: node is None or is_masked(node))
+    has_layers = any(Leaf(path_of(keys), x).name in OUTPUT_AXIS for keys, x in nodes)
+
+    def is_absent(keys: tuple[Any, ...], leaf: Leaf) -> bool:
+        # An Equinox module has None for a function too, and for a layer that it does without, as
+        # in `lm_head = None`. A layer that is filtered out keeps its field `weight`.
+        is_field = bool(keys) and isinstance(keys[-1], GetAttrKey) and leaf.name not in OUTPUT_AXIS
+        return is_masked(leaf.value) or (leaf.value is None and not (is_field and has_layers))
+
+    return [leaf for keys, x in nodes if is_absent(keys, leaf := Leaf(path_of(keys), x))]
 
 
 def with_leaves(tree: Any, leaves: Iterable[Any]) -> Any:

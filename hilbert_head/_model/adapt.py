@@ -1,6 +1,7 @@
-"""`adapt_state`, which carries a running job's state over to `paced`, or to a larger vocabulary.
+"""`adapt_state`, which carries a job's state over to `paced`, a larger vocabulary or a new layout.
 
-Arrays are matched by their paths, so that either state may have any framework's boxes.
+Arrays are matched by their paths, so that either state may have any framework's boxes, or be the
+plain dictionaries of a checkpoint.
 """
 
 import math
@@ -15,16 +16,19 @@ import optax
 from jax import Array, lax
 
 from hilbert_head import _options
+from hilbert_head._model.paths import named_leaves, with_leaves
 from hilbert_head._numerics import unit_scale
-from hilbert_head._tree.paths import named_leaves, with_leaves
 
 Arrays = dict[str, Any]  # By path.
 
 _BODY = re.compile(r"(?:^|(?<=/))inner_states/body/inner_state/")
 _ROW_RMS = re.compile(r"(.*/)?row_rms/\d+")
 _MOMENT = re.compile(r"(?P<state>(.*?/)??)(?P<name>mu|nu)(/.*)?")
-# These may be absent from either state: they follow `carry`, `monitor` and the optimizer's options.
-_OPTIONAL = re.compile(r"(.*/)?(debt|cut_share|largest_debt|diameter_bound|hyperparams)(/.*)?")
+_GROUP = re.compile(r"inner_states/[^/]+/inner_state/")
+_HYPERPARAMETER = re.compile(r"(.*/)?hyperparams/.*")
+_COUNT = re.compile(r"(.*/)?count")
+# These may be absent from either state, since they follow `carry` and `monitor`.
+_OPTIONAL = re.compile(r"(.*/)?(debt|cut_share|largest_debt|diameter_bound)(/.*)?")
 
 
 def adapt_state(
@@ -33,16 +37,22 @@ def adapt_state(
     """`new_state`, filled in from that of a running job. Neither argument is changed.
 
     **From AdamW.** The body keeps its moments. `paced` keeps the step count, and so its place in
-    the schedule, and takes each row's RMS from AdamW's second moment.
+    the schedule, and takes each row's RMS from AdamW's second moment. Any other optimizer's is
+    refused. Where nothing shows which one wrote it, `nu` is assumed to be Adam's: a running mean of
+    squares, before the bias correction. That is so for plain dictionaries, for Yogi, and for Adamax
+    if its gradients' entries are near 1, where it makes little difference.
+
+    **From an earlier release's layout.** Restore the checkpoint without a target, and pass that.
 
     **To a grown vocabulary**, with the new tokens last. Old rows keep their state. The RMS of a new
     row of the head starts at the RMS over all old rows, or at the norm of its first gradient if
     that is larger. Adam's second moments, as of the input embedding, start at the old rows' mean.
 
-    One call can do both. It can also turn `carry` or `monitor` on or off.
+    One call can do both. It can also turn `carry` or `monitor` on or off, and turning `carry` off
+    drops the residual. Injected hyperparameters are always those of `new_state`.
 
     Args:
-        old_state: The job's state, restored with the optimizer that wrote it.
+        old_state: The job's state, as its optimizer had it or as plain dictionaries.
         new_state: What the new optimizer's `init` gives for the new parameters. The result has its
             structure, types and sharding.
         b2: The β2 of the old AdamW, which its state does not record. Only a switch needs it.
@@ -51,7 +61,8 @@ def adapt_state(
         The state to go on with. It shares no memory with either argument.
 
     Raises:
-        ValueError: If the two states do not fit. The message has the path and both shapes.
+        ValueError: If the two states do not fit, or a stored array would be lost. The message has
+            its path and shape.
 
     Examples:
         >>> params = {"embed": {"embedding": jnp.eye(9, 4)}, "lm_head": {"kernel": jnp.eye(4, 9)}}
@@ -62,17 +73,61 @@ def adapt_state(
         >>> int(state.inner_states["head"].inner_state.count)
         1
     """
-    new, old = ({x.path: x.value for x in named_leaves(state)} for state in (new_state, old_state))
-    # The body's state is where it was, or else it was the state of the whole model.
-    sources = {path: path if path in old else _BODY.sub("", path, count=1) for path in new}
-    found = {path: old[source] for path, source in sources.items() if source in old}
+    new, old = _arrays(new_state), _arrays(old_state)
+    kept = {path: x for path, x in new.items() if _HYPERPARAMETER.fullmatch(path)}
+    old = {path: x for path, x in old.items() if not _HYPERPARAMETER.fullmatch(path)}
+    sources = _sources(new, old)
+    found = kept | {path: old[source] for path, source in sources.items()}
     used = set(sources.values())
     left = {path: value for path, value in old.items() if path not in used}
     if fresh := [path for path in new if path not in found and _ROW_RMS.fullmatch(path)]:
+        _check_adam(old_state, new_state)
         converted, left = _from_adam(fresh, new, old, left, b2)
-        found |= converted
+        # A schedule may be counted in another place now, as when it is no longer injected.
+        steps = next(x for path, x in converted.items() if _COUNT.fullmatch(path))
+        found = {path: steps for path in new if _COUNT.fullmatch(path)} | found | converted
     _check_fit(new, found, left)
     return with_leaves(new_state, (_filled(path, found.get(path, x), x) for path, x in new.items()))
+
+
+def _arrays(state: optax.OptState) -> Arrays:
+    """In a checkpoint, a Flax box has become a dictionary with the key "value"."""
+    return {re.sub(r"(/(raw_)?value)+$", "", x.path): x.value for x in named_leaves(state)}
+
+
+def _sources(new: Arrays, old: Arrays) -> dict[str, str]:
+    """The old path of each new array that has one."""
+    # A parameter's label may have changed, and its moments then move to the other group.
+    in_any_group = {_GROUP.sub("*/", path): path for path, x in old.items() if np.ndim(x)}
+    found = {}
+    for path in new:
+        # The body's state is where it was, or else it was the state of the whole model.
+        places = path, _BODY.sub("", path, count=1), in_any_group.get(_GROUP.sub("*/", path))
+        found |= {path: place for place in reversed(places) if place in old}
+    return found
+
+
+def _check_adam(*states: optax.OptState) -> None:
+    """The new state's classes count too, since its body has the optimizer that the head had."""
+
+    def has_moment(node: Any) -> bool:
+        return "nu" in getattr(node, "_fields", ())
+
+    old, new = ([x for x in jax.tree.leaves(y, has_moment) if has_moment(x)] for y in states)
+    kinds = {type(x) for x in old or new}
+    if kinds and optax.ScaleByAdamState not in kinds:
+        _fail(f"The second moment is a {kinds.pop().__name__}'s, and not Adam's.")
+
+
+def _check_not_adamax(path: str, mu: Array, nu: Array, b2: float) -> None:
+    """Adamax has Adam's state class, but keeps in `nu` the gradient's size and not its square."""
+    size = jnp.abs(mu.astype(nu.dtype))
+    if not (size <= 1.01 * nu).all() or not size.any():
+        return
+    # A mean square is smaller than the momentum if gradients are small, and cannot be much smaller
+    # than the momentum's square if they are large.
+    if nu.max() < 0.1 or (size**2 * (1 - b2) > nu).any():
+        _fail(f"{path} holds the largest gradients, as Adamax keeps them, and not their squares.")
 
 
 def _fail(problem: str) -> NoReturn:
@@ -103,7 +158,11 @@ def _from_adam(
     found: Arrays = {}
     for path, second in zip(paths, seconds, strict=True):
         prefix, _, index = path.rpartition("row_rms/")
-        nu, count = jnp.asarray(old[second[0]]), old[f"{second['state']}count"]
+        state, rest = second["state"], second[0][second.end("name") :]
+        if f"{state}count" not in old or f"{state}mu{rest}" not in old:
+            _fail(f"The old {second[0]} has no first moment and count beside it, as Adam's has.")
+        nu, count = jnp.asarray(old[second[0]]), old[f"{state}count"]
+        _check_not_adamax(second[0], jnp.asarray(old[f"{state}mu{rest}"]), nu, b2)
         square = new.get(f"{prefix}preconditioner/{index}")
         if square is None:
             _fail(f"The new state has {path}, but is not paced's.")
@@ -121,12 +180,17 @@ def _from_adam(
             f"{prefix}preconditioner/{index}": np.eye(len(square), dtype=np.float32),
         }
     spent = {match[0] for match in moments}
-    return found, {path: value for path, value in left.items() if path not in spent}
+    return found, {
+        path: value
+        for path, value in left.items()
+        if path not in spent and not _COUNT.fullmatch(path)
+    }
 
 
 def _check_fit(new: Arrays, found: Arrays, left: Arrays) -> None:
+    carries = any(_OPTIONAL.fullmatch(path) and np.ndim(x) for path, x in new.items())
     for path, value in left.items():
-        if np.ndim(value) and not _OPTIONAL.fullmatch(path):
+        if not _OPTIONAL.fullmatch(path) or (carries and np.ndim(value)):
             _fail(f"The old state has {path} {np.shape(value)}, but the new one has no such array.")
     for path in (x for x in new if x not in found and not _OPTIONAL.fullmatch(x)):
         _fail(f"The new state has {path} {np.shape(new[path])}, but the old one has no such array.")

@@ -1,1 +1,0 @@
-"""Reads a parameter tree: its paths, what their names mean, and one survey of its facts."""
