@@ -44,12 +44,12 @@ class Pace(NamedTuple):
     Attributes:
         rate: A factor on the learning rate. At 0 the head rests, whatever its gradient holds.
         decay: The share of the weights to subtract, or None.
-        skipped: Whether the state must stay as it was, or None.
+        skipped: Whether the state must stay as it was.
     """
 
     rate: Array
     decay: Array | None
-    skipped: Array | None
+    skipped: Array
 
 
 class Head(NamedTuple):
@@ -77,7 +77,12 @@ class Head(NamedTuple):
         return _mesh.square_of(self.zeros(compute_dtype(self.value)).sum(), self.width)
 
     def apply(
-        self, rule: Rule, state: Any, options: dict[str, Any], parameter: Parameter | None = None
+        self,
+        rule: Rule,
+        state: Any,
+        options: dict[str, Any],
+        parameter: Parameter | None = None,
+        pace: Pace | None = None,
     ) -> tuple[Array, Any]:
         """Runs one step of `rule`. With a `parameter`, the update is decayed and rounded too."""
         options = {k: v.item() if isinstance(v, np.generic) else v for k, v in options.items()}
@@ -85,7 +90,7 @@ class Head(NamedTuple):
         traced = {k: v for k, v in options.items() if isinstance(v, Array | np.ndarray)}
         static = tuple((k, v) for k, v in options.items() if k not in traced)
         update, state = _apply(
-            rule, self.axis, static, self.value, state, traced, parameter, self.vocab_size
+            rule, self.axis, static, self.value, state, traced, parameter, pace, self.vocab_size
         )
         return self.value if update is None else update, state
 
@@ -109,6 +114,7 @@ def _apply(
     state: Any,
     traced: dict[str, Array],
     parameter: Parameter | None,
+    pace: Pace | None,
     vocab_size: Array | None,
 ) -> tuple[Array | None, Any]:
     """Casts everything up once, runs the rule, and casts its results back."""
@@ -123,7 +129,9 @@ def _apply(
         return x.reshape(old.shape).astype(old.dtype)
 
     def run(spec: P | None, *inputs: Any) -> tuple[Array | None, Any]:
-        x, old, options, wide_parameter, size = jax.tree.map(widened, inputs)
+        x, old, options, wide_parameter, pace, size = jax.tree.map(widened, inputs)
+        if pace is not None:
+            options = options | {"learning_rate": pace.rate * options["learning_rate"]}
         height, width = x.shape[axis], x.shape[1 - axis]
         count = height if size is None else jnp.minimum(size, height)
         index = jnp.arange(height, dtype=jnp.int32)
@@ -135,13 +143,15 @@ def _apply(
             if parameter is not None:
                 update = _for_parameter(update, wide_parameter, parameter.value.dtype, rows, now)
             if counted:
-                update, new = _unless_finite(x, update, _rounded(new, state, rows), old, rows)
+                update, new = _unless_finite(x, update, _rounded(new, state, rows), old, rows, pace)
             update = as_stored(rows.mask(update), grad)
         return update, new if state is None else jax.tree.map(as_stored, new, state)
 
     # The sum is only used for its type, which is sharded wherever the gradient or the state is.
     sharded = sum(large[1:], grad)
-    return _on_auto_axes(run, sharded, axis, state)(grad, state, traced, parameter, vocab_size)
+    return _on_auto_axes(run, sharded, axis, state)(
+        grad, state, traced, parameter, pace, vocab_size
+    )
 
 
 def _for_parameter(
@@ -165,12 +175,17 @@ def _rounded(new: Any, stored: Any, rows: Rows) -> Any:
     return new
 
 
-def _unless_finite(grad: Array, update: Array, new: Any, old: Any, rows: Rows) -> tuple[Array, Any]:
+def _unless_finite(
+    grad: Array, update: Array, new: Any, old: Any, rows: Rows, pace: Pace | None
+) -> tuple[Array, Any]:
     """A gradient that is not finite makes the whole update NaN, and leaves the state as it was."""
     # Most rules find these norms anyway, so the compiler needs no further pass over the head.
     finite = jnp.isfinite(rows.peak(rows.true_norms(rows.mask(grad))))
-    kept = jax.tree.map(functools.partial(jnp.where, finite), new, old)
-    return jnp.where(finite, update, jnp.nan), kept
+    advances, spoilt = finite, jnp.asarray(jnp.nan)
+    if pace is not None:
+        advances, spoilt = finite & ~pace.skipped, jnp.where(pace.rate == 0, 0, spoilt)
+    kept = jax.tree.map(functools.partial(jnp.where, advances), new, old)
+    return jnp.where(finite, update, spoilt), kept
 
 
 def _on_auto_axes(run: Callable[..., tuple], head: Array, axis: int, state: Any) -> Callable:

@@ -73,28 +73,11 @@ def head_transform(
         if "learning_rate" in now:
             parameters = _parameters(updates, params, now["learning_rate"], weight_decay, paces)
         each = zip(heads, states, parameters, paces or [None] * len(heads), strict=True)
-        results = [_step(head, rule, own, now, x, pace) for head, own, x, pace in each]
+        results = [head.apply(rule, own, now, x, pace) for head, own, x, pace in each]
         new_updates, new_states = zip(*results, strict=True)
         return with_leaves(updates, new_updates), _packed(new_states, updates, state)
 
     return Transformation(init_fn, update_fn)
-
-
-def _step(
-    head: Head,
-    rule: Rule,
-    old: Any,
-    options: dict[str, Any],
-    parameter: Parameter | None,
-    pace: Pace | None,
-) -> tuple[Array, Any]:
-    if pace is None:
-        return head.apply(rule, old, options, parameter)
-    options = options | {"learning_rate": pace.rate * options["learning_rate"]}
-    update, new = head.apply(rule, old, options, parameter)
-    if pace.skipped is not None:
-        new = jax.tree.map(lambda x, y: jnp.where(pace.skipped, x, y), old, new)
-    return jnp.where((pace.rate == 0) & jnp.isnan(update), 0, update), new
 
 
 def _shapes(init: Init, head: Head) -> Any:

@@ -16,7 +16,7 @@ import optax
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from hilbert_head._model import stand_in
-from hilbert_head._model.paths import Leaf, named_leaves
+from hilbert_head._model.paths import Leaf, named_leaves, path_of
 from hilbert_head._model.stand_in import DECAY, FAULT, NORM, PACE, PULSE
 
 Arrays = dict[str, Any]  # By their paths in the optimizer's state.
@@ -42,6 +42,7 @@ class Treatment(NamedTuple):
             "" if the update itself is, and None if nothing is.
         power: That power, 1 or 2.
         rates: The paths of the learning rates in the state, which may change during a run.
+        clocks: The paths of the counts at which its schedules are read.
     """
 
     shape: tuple[int, ...]
@@ -51,6 +52,7 @@ class Treatment(NamedTuple):
     moment: str | None
     power: int
     rates: list[str]
+    clocks: list[str]
 
 
 class _Trial:
@@ -63,7 +65,13 @@ class _Trial:
         owners = stand_in.owners(self.layout, {x.path for x in named_leaves(params)})
         self.slots = [path for path, x in owners.items() if x and x[0] == head.path]
         self.shared = [path for path, x in owners.items() if x is None]
+        # A schedule counts steps, and unlike Adam it keeps nothing for each parameter.
+        counts = [path for path in self.shared if path.split("/")[-1] == "count"]
+        self.clocks = [x for x in counts if not self.has_slots(x.removesuffix("count"))]
         self.traced, self.outputs = self._trace()
+
+    def has_slots(self, prefix: str) -> bool:
+        return any(path.startswith(prefix) for path in self.slots)
 
     def _tree(self, head: Any) -> optax.Params:
         zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self.params)
@@ -121,7 +129,7 @@ def _compiled(function: Callable[..., Any], *examples: Any) -> Callable[..., Any
         for x in closed.consts
     ]
     run = jax.jit(lambda *args: jax.core.eval_jaxpr(closed.jaxpr, consts, *jax.tree.leaves(args)))
-    return lambda *args: jax.tree.unflatten(jax.tree.structure(shapes), jax.device_get(run(*args)))
+    return lambda *args: jax.tree.unflatten(jax.tree.structure(shapes), run(*args))
 
 
 class _Experiment:
@@ -131,10 +139,6 @@ class _Experiment:
         self.trial, zeros = trial, np.zeros(trial.shape, "float32")
         self._fresh = _compiled(trial.fresh, zeros)
         self._step = _compiled(lambda *x: trial.step(*x)[:2], zeros, zeros, self._fresh(zeros))
-        self._clocks = [
-            f"{x.path}/count".lstrip("/") for x in trial.nodes(optax.ScaleByScheduleState)
-        ]
-        self._clocks += [x for x in trial.shared if re.search(r"hyperparams_states/\w+/count$", x)]
 
     def _matrix(self, entries: dict) -> np.ndarray:
         found = np.zeros(self.trial.shape, "float32")
@@ -144,10 +148,15 @@ class _Experiment:
 
     def __call__(self, step: int, grad: dict, weights: dict, state: Arrays | None = None) -> Arrays:
         """The state after one step, with the update under "". Any schedule is read at `step`."""
-        state = state or self._fresh(self._matrix(weights))
-        state = {k: np.int32(step) if k in self._clocks else x for k, x in state.items() if k}
+        fresh, clocks = self._fresh(self._matrix(weights)), self.trial.clocks
+        state = {path: (state or fresh).get(path, x) for path, x in fresh.items()}
+        state |= dict.fromkeys(clocks, np.int32(step))
         update, state = self._step(self._matrix(grad), self._matrix(weights), state)
-        return state | {"": update}
+        return jax.tree.map(_on_host, state | {"": update})
+
+
+def _on_host(x: jax.Array) -> Any:
+    return x if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else np.asarray(x)
 
 
 def _close(found: Any, wanted: Any) -> bool:
@@ -196,9 +205,11 @@ def _check_structure(trial: _Trial) -> None:
 
 def _check_decay(small: _Experiment, large: _Experiment) -> None:
     """An entry with no gradient must shrink by its weight times the stand-in's reading."""
-    state, weights = None, {DECAY: 1.0, FAULT: -3.0, NORM: 2.0}
+    state: Arrays = {}
+    weights = {DECAY: 1.0, FAULT: -3.0, NORM: 2.0}
     for step in _STEPS:
-        reading = small(step, {PACE: PULSE, NORM: 0.25}, {DECAY: 1.0})[""][DECAY]
+        shared = {path: x for path, x in state.items() if path in small.trial.shared}
+        reading = small(step, {PACE: PULSE, NORM: 0.25}, {DECAY: 1.0}, shared)[""][DECAY]
         state = large(step, {NORM: 0.5 ** (step % 5)}, weights, state)
         if not _close([state[""][DECAY], state[""][FAULT]], [reading, -3 * reading]):
             _refuse(
@@ -210,21 +221,19 @@ def _check_decay(small: _Experiment, large: _Experiment) -> None:
 def _check_rate(run: _Experiment, rates: list[float], learning_rate: optax.Schedule) -> None:
     """The head has a learning rate of its own, so a stage after a whole optimizer would be lost."""
 
-    def is_optimizer(path: str, state: Any) -> bool:
-        return type(state) is tuple and any(x.startswith(f"{path}/") for x in run.trial.slots)
+    def has_later_stage(keys: tuple[Any, ...], node: Any) -> bool:
+        """A chain's state is a plain tuple. Its own learning rate is honoured, if a stage has one."""
+        stages, path = list(enumerate(node)) if type(node) is tuple else [], path_of(keys)
+        return any(
+            type(stage) is tuple
+            and run.trial.has_slots(f"{path}/{i}/".lstrip("/"))
+            and any(len(jax.tree.leaves(later)) <= 1 for later in node[i + 1 :])
+            for i, stage in stages
+        )
 
-    def has_later_stage(path: str, node: Any) -> bool:
-        stages = list(enumerate(node)) if type(node) is tuple else []
-        return any(is_optimizer(f"{path}/{i}".lstrip("/"), x) for i, x in stages[:-1])
-
-    def stops(keys: Any, node: Any) -> bool:
-        found.append(has_later_stage(stand_in.path_of(keys), node))
-        return False
-
-    found: list[bool] = []
-    jax.tree.leaves_with_path(run.trial.layout, stops, is_leaf_takes_path=True)
+    nodes = jax.tree.leaves_with_path(run.trial.layout, has_later_stage, is_leaf_takes_path=True)
     injected = any(isinstance(x, jax.core.Tracer) for x in run.trial.traced.consts)
-    if any(found) and not injected:
+    if any(type(node) is tuple for _, node in nodes) and not injected:
         for step, rate in zip(_STEPS, rates, strict=True):
             own = learning_rate(jnp.int32(step))
             if rate and not isinstance(own, jax.core.Tracer) and not _close(rate, own):
@@ -244,13 +253,22 @@ def _clips(small: _Experiment, large: _Experiment, step: int, moment: str, power
     """Whether a large gradient is scaled down. It raises unless that goes by the norm alone."""
     factors = []
     for run in (small, large):
-        calm, hit = (run(step, {PACE: PULSE, NORM: n}, {})[moment] for n in (0, 2.0**20))
+        calm, hit = (run(step, {PACE: PULSE, NORM: n}, {})[moment] for n in (0, 2.0**16))
         factors.append(np.float64(hit[PACE]) / np.float64(calm[PACE]))
-        evenly = _close(np.float64(hit[NORM]) * (PULSE / 2.0**20) ** power, hit[PACE])
+        evenly = _close(np.float64(hit[NORM]) * (PULSE / 2.0**16) ** power, hit[PACE])
         # An update, unlike a moment, may saturate although nothing was clipped.
         if not (evenly or moment == "") or not _close(factors[-1], factors[0]):
             _refuse("it clips the gradient by entry, by row or by its RMS, and not by its norm")
     return not _close(factors[0], 1)
+
+
+def _rates(trial: _Trial) -> list[str]:
+    """The learning rates in the state, and what decides their next change, as on a plateau."""
+    leaves = [x for x in named_leaves(trial.layout) if x.path in trial.shared and x.shape == ()]
+    scalars = [x for x in leaves if jnp.issubdtype(x.value.dtype, jnp.floating)]
+    rates = [x for x in scalars if stand_in.is_rate(x.name)]
+    stages = {x.layer for x in rates if not x.layer.endswith("hyperparams")}
+    return [x.path for x in scalars if x in rates or x.layer in stages]
 
 
 def _probe(
@@ -271,9 +289,10 @@ def _probe(
         moved += "1" if state[""][PACE] else "0"
     if moved.count("01") > 2:
         _refuse("it updates only every few steps")
-    frozen = "grad" not in inputs and any(x.shape for x in named_leaves(trial.layout))
-    idle = not (any(rates) or "1" in moved or frozen or trial.nodes(optax.PartitionState))
-    if idle and any(not isinstance(x := learning_rate(n), jax.core.Tracer) and x for n in (0, 99)):
+    # A mask that stops the head is meant to. An optimizer that moves nothing at all is a mistake.
+    idle = not (any(rates) or "1" in moved or trial.nodes(optax.MaskedState))
+    own = [learning_rate(jnp.int32(step)) for step in _STEPS] if idle else []
+    if any(not isinstance(x, jax.core.Tracer) and x for x in own):
         _refuse("it never moves the head, so nothing would be trained")
     _check_rate(small, rates, learning_rate)
     decays = "weights" in inputs and not own_decay
@@ -286,12 +305,10 @@ def _probe(
     spoilt = small(busiest, {PACE: PULSE, FAULT: np.nan}, {})[""]
     guards = "grad" in inputs and bool(np.isfinite(spoilt).all())
     watches = clips or guards or "grad" in trial.inputs_of(rest=True)
-    scalars = {
-        x.path for x in named_leaves(trial.layout) if x.shape == () and x.value.dtype.kind != "i"
-    }
-    changing = [x for x in trial.shared if x in scalars and stand_in.is_rate(x.split("/")[-1])]
     cleans = guards and bool(spoilt[PACE])
-    return Treatment(trial.shape, decays, watches, cleans, moment, power, changing)
+    return Treatment(
+        trial.shape, decays, watches, cleans, moment, power, _rates(trial), trial.clocks
+    )
 
 
 def treatment(

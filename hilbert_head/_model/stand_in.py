@@ -27,7 +27,7 @@ NORM = (2, 2)
 # This one is NaN if the head's gradient is not finite, so that a guard against that sees it.
 FAULT = (3, 3)
 
-PULSE = 2.0**-30  # It is too small to change a norm, and its square is still a normal float32.
+PULSE = 2.0**-24  # It is too small to change a norm, and its square is still a normal float32.
 # No layer of a real model has these shapes. The second shows whether the size makes a difference.
 SHAPES = (5, 5), (7, 7)
 

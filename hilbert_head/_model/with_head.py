@@ -14,7 +14,14 @@ from jax.typing import ArrayLike, DTypeLike
 from hilbert_head import _options
 from hilbert_head._head import Layout
 from hilbert_head._model import stand_in, wrapped
-from hilbert_head._model.find import KEEP_PLAIN, Model, find_heads, is_tied, vocab_axis_of
+from hilbert_head._model.find import (
+    KEEP_PLAIN,
+    Model,
+    find_heads,
+    is_tied,
+    require_matrix,
+    vocab_axis_of,
+)
 from hilbert_head._model.labels import model_of
 from hilbert_head._model.paths import Leaf, absent_leaves, named_leaves
 from hilbert_head._model.probe import Treatment, treatment
@@ -43,6 +50,8 @@ _PLANS: weakref.WeakKeyDictionary[Any, dict[tuple, _Plan]] = weakref.WeakKeyDict
 
 def layout_for(heads: list[Leaf], model: Model, given: dict[str, Any]) -> dict[str, Any]:
     """`center` and `vocab_axis`: as `given`, or else as the model shows them."""
+    for head in heads:
+        require_matrix(head)
     center, axis = given.get("center"), given.get("vocab_axis")
     if center is None and any(is_tied(model, head) for head in heads):
         center = False

@@ -91,12 +91,12 @@ def update(
             grad *= (factor ** (1 / head.power)).astype(grad.dtype)
         rate = _ratio(calm_steps[path], usual_steps[path]) if rates else 1.0
         clipped[path] = grad
-        paces.append(
-            Pace(
-                rate=jnp.where(step[PACE] == 0, 0, rate),
-                decay=-step[DECAY].astype(jnp.float32) if head.decays else None,
-                # A learning rate of zero stops the update too, but the moments still advance.
-                skipped=moments[head.moment][PACE] == 0 if head.moment else None,
-            )
-        )
+        # A learning rate of zero stops the update too, but then the moments and the clocks advance.
+        rests = skipped = step[PACE] == 0
+        if head.moment:
+            skipped = moments[head.moment][PACE] == 0
+        elif head.clocks:
+            skipped &= moments[head.clocks[0]] == _by_path(stored)[head.clocks[0]]
+        decay = -step[DECAY].astype(jnp.float32) if head.decays else None
+        paces.append(Pace(jnp.where(rests, 0, rate), decay, skipped))
     return updates, stand_in.emptied(new, stored), clipped, paces

@@ -235,3 +235,38 @@ def test_a_switch_needs_adamw_and_its_b2():
     sgd = optax.sgd(LR, 0.9)
     with pytest.raises(ValueError, match="0 second moments"):
         hh.adapt_state(sgd.init(tree), hh.with_paced_head(sgd, LR).init(tree), b2=B2)
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1e4])
+@pytest.mark.parametrize(
+    "optimizer", [optax.adamax, optax.adabelief, optax.rmsprop, optax.amsgrad, optax.novograd]
+)
+def test_another_optimizers_second_moment_is_refused(optimizer, scale):
+    trees, body = [model(scale * x / np.abs(GRADS).max()) for x in GRADS], optimizer(LR)
+    with pytest.raises(ValueError, match="Adam"):
+        hh.adapt_state(trained(body, trees), hh.with_paced_head(body, LR).init(trees[0]), b2=0.999)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e-3, 1, 1e4])
+def test_adam_is_not_taken_for_adamax(scale):
+    trees = [model(scale * x / np.abs(GRADS).max()) for x in GRADS]
+    fresh = hh.with_paced_head(ADAMW, LR).init(trees[0])
+    assert paced_state(hh.adapt_state(trained(ADAMW, trees), fresh, b2=B2)).count == len(trees)
+
+
+def test_a_switch_keeps_the_new_hyperparameters_and_the_old_place_in_the_schedule():
+    trees = [model(x) for x in GRADS[:3]]
+    old = trained(optax.inject_hyperparams(optax.adamw)(SCHEDULE, weight_decay=0.5), trees)
+    tx = optax.inject_hyperparams(hh.with_paced_head)(
+        optax.adamw(SCHEDULE), SCHEDULE, weight_decay=0.1
+    )
+    state = hh.adapt_state(old, tx.init(trees[0]), b2=0.999)
+    assert state.hyperparams["weight_decay"] == pytest.approx(0.1)
+    assert {int(x) for _, x in optax.tree.get_all_with_path(state, "count")} == {3}
+
+
+@pytest.mark.parametrize("extra", [np.ones(3), np.float32(0.5)])
+def test_no_stored_array_is_dropped(extra):
+    fresh = hh.paced(LR, vocab_axis=0).init(GRADS[0])
+    with pytest.raises(ValueError, match="The old state has extra"):
+        hh.adapt_state(fresh._asdict() | {"extra": extra}, fresh)

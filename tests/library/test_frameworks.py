@@ -106,32 +106,20 @@ def test_nnx(one_line):
     ],
     ids=["line", "injected", "accumulated", "partition"],
 )
-def test_under_tunix_every_variable_of_the_state_holds_an_array(build):
-    """Tunix's trainers build an `nnx.Optimizer`, and read the dtype of each Variable in it."""
-    tunix = {"__name__": "tunix.sft.peft_trainer", "nnx": nnx}
-    create = eval("lambda model, tx: nnx.Optimizer(model, tx, wrt=nnx.Param)", tunix)
-    apply = eval("lambda model, opt, grads: opt.update(model, grads)", tunix)
+def test_every_variable_of_the_state_holds_an_array(build):
+    """Tunix builds an `nnx.Optimizer`, and reads the dtype and sharding of each Variable in it."""
 
     @nnx.jit
     def step(model, opt):
         loss, grads = nnx.value_and_grad(lambda m: loss_of(m.lm_head(m.embed(TOKENS))))(model)
-        apply(model, opt, grads)
+        opt.update(model, grads)
         return loss
 
-    opt = create(model := Nnx(nnx.Rngs(0)), build())
+    opt = nnx.Optimizer(model := Nnx(nnx.Rngs(0)), build(), wrt=nnx.Param)
     losses = [float(step(model, opt)) for _ in range(25)]
     assert losses[-1] < losses[0] / 2
     variables = jax.tree.leaves(opt.opt_state, is_leaf=lambda x: isinstance(x, nnx.Variable))
     assert all(isinstance(x[...], jax.Array) for x in variables)
-
-
-def test_by_variable_gives_tunixs_layout_anywhere():
-    model = Nnx(nnx.Rngs(0))
-    tx = hh.with_paced_head(optax.adamw(0.05), 0.05, by_variable=True)
-    state = nnx.Optimizer(model, tx, wrt=nnx.Param).opt_state
-    debt = state.inner_states["head"].inner_state.debt
-    assert isinstance(debt["embed"]["embedding"], optax.MaskedNode)
-    assert isinstance(debt["lm_head"]["kernel"], nnx.Variable)
 
 
 class Equinox(eqx.Module):
@@ -159,3 +147,12 @@ def test_equinox():
         model, state, loss = step(model, state)
         losses.append(np.asarray(loss))
     check(losses, state)
+
+
+def test_a_filtered_equinox_head_is_not_mistaken_for_a_tie():
+    key, tx = jax.random.key(0), hh.with_paced_head(optax.adamw(0.05), 0.05)
+    model = Equinox(eqx.nn.Embedding(V, D, key=key), eqx.nn.Linear(D, V, key=key), jnp.tanh)
+    with pytest.raises(ValueError, match="filtered out"):
+        tx.init(eqx.filter(model, lambda x: x is model.embed.weight))
+    tied = eqx.filter(Equinox(model.embed, None, jnp.tanh), eqx.is_array)
+    assert optax.tree.get(tx.init(tied), "debt").embed.weight.shape == (V, D)

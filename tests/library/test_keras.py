@@ -163,6 +163,7 @@ def test_mixed_precision(policy):
     scaled = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
     assert scaled == (policy == "mixed_float16")
     losses = fit(model, 8)
+    assert 0 < hh.read_geometry(model.optimizer.head_state)["cut_share"] < 1
     assert losses[-1] < losses[0] / 2
 
 
@@ -183,6 +184,90 @@ def test_a_saved_run_resumes_exactly(file, tmp_path):
         resumed.load_weights(path)
     assert fit(model, 2) == fit(resumed, 2)
     assert all(map(np.array_equal, model.get_weights(), resumed.get_weights()))
+
+
+SUBCLASS = f"""
+import keras
+import hilbert_head.keras
+
+@keras.saving.register_keras_serializable("tests")
+class Bigram(keras.Model):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.table, self.out = keras.layers.Embedding({V}, {D}), keras.layers.Dense({V})
+
+    def call(self, x):
+        return self.out(self.table(x))
+"""
+
+
+def test_a_subclassed_model_with_unnamed_layers_loads_in_a_new_process(tmp_path):
+    exec(SUBCLASS, names := {})
+    model = [names["Bigram"]() for _ in range(2)][1]  # So that its layers' names have numbers.
+    model(TOKENS)
+    optimizer = hh.keras.with_paced_head(AdamW(LR), model, mu_dtype=jax.numpy.bfloat16)
+    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    fit(model)
+    model.save(path := tmp_path / "a.keras")
+    program = f"""{SUBCLASS}
+state = keras.saving.load_model({str(path)!r}).optimizer.head_state
+assert state.count == 4 and [x.dtype for x in state.debt.values()] == ["bfloat16"]"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+@pytest.mark.parametrize("excluded", [True, False])
+def test_under_muon_the_head_has_the_rate_and_decay_that_it_had(excluded):
+    def muon():
+        options = {"exclude_embeddings": excluded, "weight_decay": 0.5, "adam_lr_ratio": 0.1}
+        found = keras.optimizers.Muon(LR, **options)
+        if hasattr(found, "adam_weight_decay"):  # Keras 3.11 has one decay for both.
+            found.adam_weight_decay = 0.2
+        return found
+
+    def moved(wrap, scale):
+        model = new_model()
+        before, grads = model.get_weights()[1], [ref.gaussian(*x.shape) for x in model.weights]
+        wrap(model).apply([scale * x for x in grads], model.weights)
+        return model.get_weights()[1] - before
+
+    def ours(model):
+        return hh.keras.with_paced_head(muon(), model)
+
+    assert ref.error(moved(ours, 0), moved(lambda _: muon(), 0)) < 1e-3
+    wanted = ref.once(hh.paced(LR * (0.1 if excluded else 1), vocab_axis=1), ref.gaussian(D, V))
+    assert ref.error(moved(ours, 1) - moved(ours, 0), wanted) < 1e-3
+
+
+def test_an_optimizer_that_would_lose_something_is_refused():
+    class Scaled(keras.optimizers.SGD):
+        def __init__(self, factor=1.0, **options):
+            super().__init__(**options)
+            self.factor = factor
+
+    class ScheduleFreeSGD(keras.optimizers.SGD):
+        pass
+
+    for optimizer, message in [(Scaled(0.1), "lose its factor"), (ScheduleFreeSGD(), "schedule")]:
+        with pytest.raises(TypeError, match=message):
+            hh.keras.with_paced_head(optimizer, new_model())
+
+
+def test_a_constraint_acts_once():
+    model = new_model()
+    model.weights[3].constraint = lambda x: x + 1
+    optimizer = hh.keras.with_paced_head(AdamW(LR), model)
+    optimizer.apply([np.zeros(x.shape, "float32") for x in model.weights], model.weights)
+    np.testing.assert_array_equal(model.weights[3], np.ones(D))
+
+
+def test_the_output_size_tells_a_tie_from_a_classifier(caplog):
+    tokens, table = keras.Input((8,), dtype="int32"), Reversible(True, name="first")
+    x = table(tokens) + keras.layers.Embedding(8, D)(tokens)
+    with caplog.at_level(logging.INFO, "hilbert_head"):
+        hh.keras.with_paced_head(AdamW(LR), keras.Model(tokens, table(x, reverse=True)))
+    assert "trains 'first/embeddings'" in caplog.text
+    with pytest.raises(ValueError, match="keep your plain optimizer"):
+        hh.keras.with_paced_head(AdamW(LR), keras.Model(tokens, keras.layers.Dense(D)(x)))
 
 
 def test_a_bfloat16_head_takes_small_steps():

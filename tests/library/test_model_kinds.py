@@ -1,6 +1,5 @@
 """Trees that are not a plain language model's: critics, adapters, extra and stacked heads."""
 
-import functools
 import re
 
 import chex
@@ -55,6 +54,23 @@ def test_a_plain_language_model_gets_no_warning(model):
         (TIED | {"lm_head/kernel": (D, V), "value_head/kernel": (D, 1)}, "lm_head/kernel"),
         (TIED | {"lm_head/kernel": (D, V), "critic/lm_head/kernel": (D, 1)}, "lm_head/kernel"),
         (TIED | ADAPTERS, "embed/embedding"),
+        (TIED | {"embed/lora_a": (V, 4), "embed/lora_b": (4, D)}, "embed/embedding"),
+        ({"layers/0/embedding": (V, D), "layers/1/kernel": (D, V)}, "layers/1/kernel"),
+        (TIED | {"layers/3/layers/1/kernel": (D, V)}, "layers/3/layers/1/kernel"),
+        (TABLE | {"GRU/ir/kernel": (D, 64), "Dense_0/kernel": (64, V)}, "Dense_0/kernel"),
+        (TABLE | {"GRU/ir/kernel": (D, 8), "Dense_0/kernel": (8, V)}, "Dense_0/kernel"),
+        (
+            {f"{x}/modules_to_save/default/weight": (V, D) for x in ("embed_tokens", "lm_head")},
+            "lm_head/modules_to_save/default/weight",
+        ),
+        (
+            BLOCK | {f"position_embedding/{x}/embeddings": (V, D) for x in ("token", "position")},
+            "position_embedding/token/embeddings",
+        ),
+        (
+            TIED | {"vision_tower/patch/kernel": (48, 24), "projector/kernel": (24, D)},
+            "embed/embedding",
+        ),
         (TABLE | ADAPTERS | {"lm_head/kernel": (D, V)}, "lm_head/kernel"),
     ],
 )
@@ -63,34 +79,55 @@ def test_shapes_settle_what_names_leave_open(shapes, head):
 
 
 @pytest.mark.parametrize(
-    ("shapes", "head", "reason"),
+    ("shapes", "reason"),
     [
-        (TIED | {"score/kernel": (D, 1)}, "embed/embedding", "score.*reward model"),
-        (TIED | {"zebra/weight": (3, D)}, "embed/embedding", "zebra.*classifier"),
-        (TIED | {"lm_head/kernel": (D, 2)}, "lm_head/kernel", "sized unlike"),
-        (TIED | {"mtp_head/kernel": (D, V)}, "mtp_head/kernel", "auxiliary.*embed/embedding"),
-        (TIED | {"draft/lm_head/kernel": (D, V)}, "draft/lm_head/kernel", "'draft'.*auxiliary"),
-        (TIED | {"logits_dense/weight": (D, 3, V)}, "embed/embedding", "logits_dense.*vmap"),
-        (TABLE | ADAPTERS, "embed/embedding", "lack a frozen head"),
-        (
-            TABLE | {"lm_head/lora/lora_a": (D, 4), "lm_head/lora/lora_b": (4, V)},
-            "embed/embedding",
-            "lm_head.*adapts a frozen head",
-        ),
+        (TIED | {"score/kernel": (D, 1)}, "score.*may make the output"),
+        (TIED | {"score": (D,)}, "score.*may make the output"),
+        (TIED | {"zebra/weight": (3, D)}, "zebra.*may make the output"),
+        (TIED | {"a/kernel": (D, 3), "b/kernel": (D, 3)}, "may make the output"),
+        (TIED | {"classifier/kernel": (D, D)}, "may make the output"),
+        (TIED | {"Mlp_0/Dense_0/kernel": (D, 40), "Mlp_0/Dense_1/kernel": (40, 300)}, "Dense_1"),
+        (TIED | {"output/kernel": (D, 2 * V)}, "head='output/kernel'"),
+        (TIED | {"lm_head/kernel": (D, 2)}, "head='lm_head/kernel'"),
+        (TIED | {"mtp_head/kernel": (D, V)}, "extra head"),
+        (TIED | {"draft/lm_head/kernel": (D, V)}, "extra head"),
+        (TABLE | ADAPTERS, "may lack the head"),
+        (TABLE | {"lm_head/lora/lora_a": (D, 4), "lm_head/lora/lora_b": (4, V)}, "adapter"),
     ],
 )
-def test_a_doubtful_choice_stands_with_a_warning_until_it_is_confirmed(shapes, head, reason):
-    with pytest.warns(UserWarning, match=reason) as said:
-        assert taken(shapes) == [head]
-    assert f"head={head!r}) silences this" in str(said[0].message)
-    assert taken(shapes, head=head) == [head]
+def test_a_doubtful_tree_is_refused_until_the_head_is_named(shapes, reason):
+    with pytest.raises(ValueError, match=f"{reason}.*{KEEP_PLAIN}") as caught:
+        taken(shapes)
+    assert "head='embed/embedding'" in str(caught.value)
+    assert taken(shapes, head="embed/embedding") == ["embed/embedding"]
+
+
+@pytest.mark.parametrize("frozen", ["vision_tower/fc/kernel", "layers/0/moe/router/kernel"])
+def test_a_tied_model_may_have_frozen_layers(frozen):
+    params = tree(TIED | {frozen: (D, 8)})
+    mask = traverse_util.path_aware_map(lambda path, _: "/".join(path) == frozen, params)
+    tx = optax.selective_transform(hh.with_paced_head(optax.sgd(1), 0.01), freeze_mask=mask)
+    assert [x.shape for x in jax.tree.leaves(optax.tree.get(tx.init(params), "debt"))] == [(V, D)]
+
+
+@pytest.mark.parametrize("gone", [None, {"kernel": None}])
+@pytest.mark.parametrize("name", ["lm_head", "output"])
+def test_a_head_that_is_none_still_counts(name, gone):
+    with pytest.raises(ValueError, match=KEEP_PLAIN):
+        hh.with_paced_head(optax.sgd(1), 0.01).init(tree(TIED) | {name: gone})
+
+
+def test_a_table_with_its_tokens_last():
+    params = tree(BLOCK | {"token_embedding": (D, V)})
+    assert hh.find_head(params, head="token_embedding").vocab_axis == 1
 
 
 @pytest.mark.parametrize("shape", [{"lm_head/kernel": (D, 1)}, {"lm_head/weight": (1, D)}])
 def test_a_critics_one_output_is_not_centred_to_zero(shape):
-    refusal = pytest.raises(ValueError, match=f"one output.*{KEEP_PLAIN}.*center=False")
-    with pytest.warns(UserWarning, match="one output"), refusal:
+    with pytest.raises(ValueError, match=KEEP_PLAIN):
         taken(TIED | shape)
+    with pytest.raises(ValueError, match=f"one output.*{KEEP_PLAIN}.*center=False"):
+        taken(TIED | shape, head="lm_head")
     tx = hh.with_paced_head(optax.sgd(1), 0.01, head="lm_head", center=False)
     params = tree(TIED | shape)
     assert all(x.any() for x in jax.tree.leaves(tx.update(params, tx.init(params))[0]))
@@ -114,36 +151,31 @@ def test_with_adapters_alone_no_leaf_is_advised(shapes, route):
 
 def test_an_error_advises_only_what_can_be_a_head():
     shapes = BLOCK | ADAPTERS | {"value/kernel": (D, 1), "mystery/kernel": (D, 20)}
-    with pytest.raises(ValueError, match="surely") as caught:
+    with pytest.raises(ValueError, match="candidates") as caught:
         taken(shapes)
-    assert re.findall(r"'([\w/]+)'", str(caught.value)) == ["mystery/kernel"] * 2
+    assert re.findall(r"head='(.*?)'", str(caught.value)) == ["mystery/kernel"]
 
 
 def test_bare_attention_kernels_are_matrices_by_their_shapes():
     others = {"layers/0/attn/q_bias": (2, 8), "layers/0/attn/sinks": (2, 3), "layers/0/A": (D, 4)}
-    with pytest.warns(UserWarning, match=r"4 labels.*attn/k.*by_shape=False"):
-        found = labels(TIED | BARE | others)
-    assert found == labels(TIED | BARE | others, by_shape=True)
+    found = labels(TIED | BARE | others)
     assert [found[path] for path in BARE | others] == ["matrix"] * 4 + ["other"] * 3
 
 
-@pytest.mark.parametrize(
-    ("shapes", "released"),
-    [(TABLE | BARE, dict.fromkeys(BARE, "other")), (KERAS, {})],
-    ids=["bare kernels", "a transposed table"],
-)
-def test_a_run_stored_with_release_2s_labels_resumes_without_by_shape(shapes, released):
-    """`released` has the labels that release 2 gave, apart from its "embedding"s."""
-    params, old_labels = tree(shapes), dict.fromkeys(shapes, "embedding") | released
+def test_a_state_follows_its_parameters_to_their_new_labels():
+    params = tree(TABLE | BARE)
     groups = dict.fromkeys(["embedding", "matrix", "other"], optax.adam(0.01))
-    groups["head"] = hh.paced(0.01, vocab_axis=1)
-    old = optax.partition(groups, traverse_util.unflatten_dict(old_labels, sep="/"))
+    by_name = dict.fromkeys(TABLE, "embedding") | dict.fromkeys(BARE, "other")
+    old = optax.partition(groups, traverse_util.unflatten_dict(by_name, sep="/"))
     state = old.update(params, old.init(params))[1]
+    raw = serialization.msgpack_restore(serialization.to_bytes(state))
 
-    tx = optax.partition(groups, functools.partial(hh.model_labels, by_shape=False))
-    restored = serialization.from_bytes(tx.init(params), serialization.to_bytes(state))
-    chex.assert_trees_all_equal(tx.update(params, restored), old.update(params, state))
-    assert labels(shapes, by_shape=True) != old_labels
+    tx = optax.partition(groups, hh.model_labels)
+    found = tx.update(params, hh.adapt_state(raw, tx.init(params)))[0]
+    chex.assert_trees_all_equal(found, old.update(params, state)[0])
+    tx = optax.partition(groups | {"matrix": optax.contrib.muon(0.01)}, hh.model_labels)
+    with pytest.raises(ValueError, match="no such array"):
+        hh.adapt_state(raw, tx.init(params))
 
 
 def test_a_stack_of_heads_raises_with_the_way_to_train_it():

@@ -8,10 +8,8 @@ import optax
 import pytest
 import reference as ref
 from flax import nnx, traverse_util
-from hilbert_head._model.survey import survey
 
 import hilbert_head as hh
-from hilbert_head._model.paths import named_leaves
 
 V, D = 1000, 64
 TABLE = {"embed/embedding": (V, D)}
@@ -58,6 +56,7 @@ def tree(shapes, box=lambda x: x):
         ("head/kernel", (D, V), 1),
         ("language_model/linear/w", (D, V), 1),
         ("Dense_0/kernel", (D, V), 1),
+        ("mystery/kernel", (D, V), 1),
     ],
 )
 def test_finds_the_head(path, shape, axis, box):
@@ -72,12 +71,11 @@ def test_finds_the_head(path, shape, axis, box):
 
 
 @pytest.mark.parametrize("model", ref.trees(), ids=lambda model: model["source"])
-def test_the_survey_of_real_trees(model):
-    found = survey(named_leaves(tree(model["params"])))
-    (head,) = found.picks
-    axis, bias, tied = found.facts(head)
-    assert head.path == (model["head"] or model["embedding"])
-    assert (axis, bias and bias.path, tied) == (model["vocab_axis"], model["bias"], model["tied"])
+def test_real_trees(model, caplog):
+    with caplog.at_level("INFO", "hilbert_head"):
+        jax.eval_shape(hh.with_paced_head(optax.sgd(1), 1).init, tree(model["params"]))
+    assert f"trains {model['head'] or model['embedding']!r}" in caplog.text
+    assert f"axis {model['vocab_axis']}, {'tied' if model['tied'] else 'untied'}" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -93,7 +91,8 @@ def test_the_survey_of_real_trees(model):
 def test_a_name_that_the_tree_contradicts_is_not_trusted(shapes, head, axis):
     def init(params, **options):
         groups = {"head": hh.hilbert(0.1, **options), "body": optax.identity()}
-        state = jax.eval_shape(optax.partition(groups, hh.head_labels).init, params)
+        labels = functools.partial(hh.head_labels, **options)
+        state = jax.eval_shape(optax.partition(groups, labels).init, params)
         return optax.tree.get(state, "row_rms")[0].shape
 
     params = tree(shapes | head)
@@ -125,7 +124,7 @@ def test_flat_keys_with_dots():
     ],
 )
 def test_the_hint_offers_the_tables_that_may_make_the_logits(shapes, offered):
-    with pytest.raises(ValueError, match="tied") as caught:
+    with pytest.raises(ValueError, match="head=") as caught:
         hh.head_labels(tree(shapes))
     assert re.findall(r"head='(.*?)'", str(caught.value)) == list(shapes)[:offered]
 
@@ -147,11 +146,11 @@ def test_haiku_keys_hold_slashes():
     "shapes",
     [
         TABLE,
-        TABLE | DECOYS,
+        TABLE
+        | {path: x for path, x in DECOYS.items() if path.startswith(("pos", "layers", "lm_"))},
         {"lm_head/embedding": (V, D)},
         TABLE | {"blocks/0/mlp/fc/kernel": (D, V), "blocks/0/mlp/out/kernel": (V, D)},
         TABLE | {"router/kernel": (D, V)},
-        TABLE | {"value_head/dense/kernel": (D, V)},
         {"wte/weight": (V, D), "wpe/weight": (V, D)},
     ],
 )
@@ -170,8 +169,9 @@ def test_a_tied_model_is_refused_with_the_way_to_opt_in(shapes):
             r"Several.*'b/lm_head/kernel' \(64, 1000\).*head='a/",
         ),
         (TABLE | {"Dense_0/kernel": (D, V), "Dense_1/kernel": (V, D)}, "head='Dense_0/kernel'"),
-        (TABLE | {"mystery/kernel": (D, V)}, r"surely.*head='mystery/kernel'"),
-        (TABLE | {"logits/kernel": (D, 2)}, "surely"),
+        (TABLE | {"value_head/dense/kernel": (D, V)}, "extra head"),
+        (TABLE | {"logits/kernel": (D, 2)}, "may make the output"),
+        (TABLE | DECOYS, "may make the output"),
         (TABLE | {"lm_head/lora_a": (D, 8), "lm_head/lora_b": (8, V)}, "head="),
         (TABLE | {"lm_head/kernel": (2, D, V)}, "rank 2"),
         ({"encoder/kernel": (D, 256), "output/kernel": (256, 10)}, r"'encoder/kernel' \(64, 256\)"),

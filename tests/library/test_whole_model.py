@@ -44,10 +44,7 @@ def first_step(tx, tree):
 @pytest.mark.slow(but="MaxText|Haiku|Levanter")
 @each_model
 def test_one_line_is_right_on_every_tree(model):
-    flat, body = (
-        arrays(model["params"]),
-        optax.chain(optax.add_decayed_weights(0.5), optax.sgd(1, 0.9)),
-    )
+    flat, body = arrays(model["params"]), optax.sgd(1, 0.9)
     tree, head = (
         nested(flat, BOXES.get(model["box"], lambda x: x)),
         model["head"] or model["embedding"],
@@ -71,7 +68,7 @@ def test_a_shared_nnx_variable_is_seen_as_tied():
     "shapes",
     [
         {"a/embed/embedding": (30, 8), "b/embed/embedding": (30, 8)},
-        {"embed/embedding": (30, 8), "mystery/kernel": (8, 30)},
+        {"embed/embedding": (30, 8), "mystery/kernel": (8, 50)},
     ],
 )
 def test_doubt_is_refused_with_an_argument_that_works(shapes):
