@@ -31,6 +31,7 @@ nav:
       - docs/fine-tuning.md
       - docs/codebases.md
       - docs/heads.md
+      - docs/wrapping.md
       - docs/scaling.md
   - Understand:
       - docs/bound.md

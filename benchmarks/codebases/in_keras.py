@@ -21,7 +21,7 @@ LR, WIDTH, STEPS = 0.01, 64, 40
 
 def compile_with_paced_head(model: keras.Model, schedule: Any) -> None:
     adamw = keras.optimizers.AdamW(schedule, global_clipnorm=1.0, gradient_accumulation_steps=2)
-    model.compile(optimizer=hh.keras.with_paced_head(adamw, model, weight_decay=0.0))
+    model.compile(optimizer=hh.keras.with_paced_head(adamw, model))
 
 
 def _model(name: str) -> keras.Model:

@@ -15,7 +15,6 @@ import haliax
 import jax
 import jax.numpy as jnp
 import levanter.tracker
-import numpy as np
 import optax
 from levanter.checkpoint import CheckpointerConfig
 from levanter.data.dataset import ListAsyncDataset
@@ -25,11 +24,10 @@ from levanter.distributed import DistributedConfig
 from levanter.main import train_lm
 from levanter.models.llama import LlamaConfig
 from levanter.optim.config import AdamConfig, OptimizerConfig
-from levanter.optim.skipstep import SkipStepConfig
 from levanter.trainer import TrainerConfig
 
 import hilbert_head as hh
-from benchmarks.codebases.watch import Watch, text
+from benchmarks.codebases.watch import Watch, assert_like_unwrapped, text
 
 RATE, WIDTH, STEPS = 0.01, 64, 30
 
@@ -38,52 +36,20 @@ RATE, WIDTH, STEPS = 0.01, 64, 30
 @dataclasses.dataclass(frozen=True)
 class PacedAdamConfig(AdamConfig):
     def build(self, num_train_steps: int) -> optax.GradientTransformation:
-        # Levanter's Adam alone, at a constant learning rate of 1.
-        bare = dict(max_grad_norm=None, skip_bad_steps=False, weight_decay=0)
-        constant = dict(learning_rate=1, lr_schedule="constant", warmup=0, rewarmup=0)
-        adam = AdamConfig.build(dataclasses.replace(self, **bare, **constant), num_train_steps)
-
-        def optimizer(learning_rate: float) -> optax.GradientTransformation:
-            decay = learning_rate * self.weight_decay
-            decay *= learning_rate / self.learning_rate if self.adamc_weight_decay else 1
-            clip = self.max_grad_norm
-            tx = optax.chain(
-                optax.clip_by_global_norm(clip) if clip else optax.identity(),
-                hh.with_paced_head(optax.chain(adam, optax.scale(learning_rate)), learning_rate),
-                optax.add_decayed_weights(-decay, self.build_weight_decay_mask()),
-            )
-            if self.skip_bad_steps:
-                tx = SkipStepConfig.from_bool_int_or_config(self.skip_bad_steps).wrap(tx)
-            return tx
-
+        adam, schedule = super().build(num_train_steps), self.lr_scheduler(num_train_steps)
         # Levanter logs the learning rate from this wrapper's state.
-        return optax.inject_hyperparams(optimizer)(self.lr_scheduler(num_train_steps))
-
-
-def _check_against_adam(config: LlamaConfig) -> None:
-    """With no gradient for the head, all that moves it is decay, so every update is Adam's."""
-    model = config.build(haliax.Axis("vocab", 256), key=jax.random.key(0))
-    head = "token_embeddings" if config.tie_word_embeddings else "lm_head"
-    grads = jax.tree.map_with_path(lambda at, x: x * (head not in jax.tree_util.keystr(at)), model)
-    found = []
-    for kind in (AdamConfig, PacedAdamConfig):
-        tx = kind(learning_rate=RATE, warmup=1).build(3)
-        state, update = tx.init(model), jax.jit(tx.update)
-        for _ in range(3):
-            updates, state = update(grads, state, model)
-        found.append(jax.tree.leaves(updates))
-    for adams, ours in zip(*found, strict=True):
-        np.testing.assert_allclose(ours, adams, rtol=1e-5, atol=1e-8)
+        return optax.inject_hyperparams(hh.with_paced_head)(adam, schedule)
 
 
 def main(case: str) -> None:
-    watch = Watch("token_embeddings" if case == "tied" else "lm_head", 0, decay=0.1 * RATE)
+    name = "token_embeddings" if case == "tied" else "lm_head"
+    watch = Watch(name, 0, decay=0.1 * RATE)
     examples = ListAsyncDataset([GrugLmExample.causal(jnp.asarray(x)) for x in text(64)[:512]])
     build, log, history = PacedAdamConfig.build, levanter.tracker.log, defaultdict(list)
 
     def logged(metrics: dict[str, float], *args: object, **options: object) -> None:
-        for name in metrics.keys() & {"train/loss", "optim/learning_rate"}:
-            history[name].append(float(metrics[name]))
+        for key in metrics.keys() & {"train/loss", "optim/learning_rate"}:
+            history[key].append(float(metrics[key]))
         log(metrics, *args, **options)
 
     out = tempfile.mkdtemp()  # Levanter still logs there as Python exits.
@@ -122,7 +88,9 @@ def main(case: str) -> None:
     title = f"Levanter {version('marin-levanter')}, {case}"
     assert watch.report(title, history["train/loss"], RATE, WIDTH) > 0.5
     assert history["optim/learning_rate"][-1] < RATE / 5 < max(history["optim/learning_rate"])
-    _check_against_adam(config.model)
+    model = config.model.build(haliax.Axis("vocab", 256), key=jax.random.key(0))
+    kinds = AdamConfig, PacedAdamConfig
+    assert_like_unwrapped(*(x(learning_rate=RATE, warmup=1).build(3) for x in kinds), model, name)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,10 @@
-"""python -m benchmarks.codebases.in_maxtext untied|tied|muon|frozen|spike
+"""python -m benchmarks.codebases.in_maxtext untied|tied|pax|muon|frozen|spike
 
-It needs `pip install 'maxtext[tpu]==0.2.7' 'jax<0.12.2' .` on Python 3.12. Away from Google Cloud,
-set the variables that benchmarks/tpu.py names.
+It needs Python 3.12, `pip install maxtext==0.2.7 'jax<0.12.2' .`, and the packages of MaxText's `tpu`
+extra, of which libtpu is not used.
 """
 
 import json
-import re
 import sys
 import tempfile
 from importlib.metadata import version
@@ -16,29 +15,20 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import maxtext
-import optax
+from flax import nnx
 from maxtext.optimizers import optimizers
 from maxtext.trainers.pre_train import train
 
 import hilbert_head as hh
-from benchmarks.codebases.watch import Watch
+from benchmarks.codebases.watch import Watch, assert_like_unwrapped
 
 RATE, WIDTH, STEPS, SPIKE = 0.01, 64, 20, 12
-
-
-def paced_head(
-    base_opt: optax.GradientTransformation, config: Any, schedule: optax.ScalarOrSchedule
-) -> optax.GradientTransformation:
-    tied = config.logits_via_embedding
-    head = "token_embedder/embedding" if tied else "decoder/logits_dense/kernel"
-    exempt = config.opt_type == "sgd" or any(re.search(x, head) for x in config.adamw_mask)
-    weight_decay = 0.0 if exempt else config.adam_weight_decay
-    return hh.with_paced_head(base_opt, schedule, head=head, weight_decay=weight_decay)
 
 
 CASES = {
     "untied": [],
     "tied": ["logits_via_embedding=true"],
+    "pax": ["opt_type=adam_pax"],
     "muon": ["opt_type=muon"],
     "frozen": ["trainable_parameters_mask=['.*mlp.*', '.*token_embedder.*']"],
     "spike": ["skip_step_on_spikes=true", "skip_step_interval=8"],
@@ -49,6 +39,7 @@ def main(case: str) -> None:
     name, axis = ("token_embedder", 0) if case == "tied" else ("logits_dense", 1)
     watch = Watch(name, axis, decay=0.1 * RATE)
     build, freeze = optimizers.get_optimizer, optimizers.apply_trainable_parameters_mask
+    pairs, shapes = [], []
 
     def edited(config: Any, schedule: Any, *args: Any, **options: Any) -> Any:
         """`get_optimizer` with the recipe's line before its freezing mask."""
@@ -56,15 +47,20 @@ def main(case: str) -> None:
         with mock.patch.object(
             optimizers,
             "apply_trainable_parameters_mask",
-            lambda base_opt, config: freeze(paced_head(base_opt, config, schedule), config),
+            lambda base_opt, config: freeze(hh.with_paced_head(base_opt, schedule), config),
         ):
             tx = build(config, schedule, *args, **options)
+        pairs.append((build(config, schedule, *args, **options), tx))
 
         def spiked(grads: Any, state: Any, params: Any, loss: jax.Array, **extra: Any) -> Any:
             loss = jnp.where(state["count"] == SPIKE, 1e3, loss)
             return tx.update(grads, state, params, loss=loss, **extra)
 
-        return watch.around(type(tx)(tx.init, spiked) if case == "spike" else tx)
+        def init(params: Any) -> Any:
+            shapes.append(jax.eval_shape(lambda: params))
+            return tx.init(params)
+
+        return watch.around(type(tx)(init, spiked if case == "spike" else tx.update))
 
     with (
         tempfile.TemporaryDirectory() as out,
@@ -83,6 +79,7 @@ def main(case: str) -> None:
     share = watch.report(f"MaxText {version('maxtext')}, {case}", losses, RATE, WIDTH)
     assert share == 0 if case == "frozen" else share > 0.5
     assert case != "spike" or (watch.diameters[SPIKE] == 0 < watch.diameters[SPIKE + 1])
+    assert_like_unwrapped(*pairs[-1], nnx.as_pure(shapes[-1]), name)
 
 
 if __name__ == "__main__":

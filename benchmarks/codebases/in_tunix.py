@@ -1,7 +1,7 @@
-"""python -m benchmarks.codebases.in_tunix [gemma|qwen sft|dpo line|logged|partition]
+"""python -m benchmarks.codebases.in_tunix [gemma|qwen sft|dpo|subclass line|logged|partition]
 
 Each case trains a small random model on a 2 × 2 mesh, with gradient accumulation, and then again
-with a stop and a resume half way. With no arguments it runs six cases. It needs Python 3.12 and
+with a stop and a resume half way. With no arguments it runs seven cases. It needs Python 3.12 and
 `pip install google-tunix==0.1.8 jax==0.11.0 flax==0.12.8 .`.
 """
 
@@ -29,6 +29,7 @@ CASES = [
     *((model, task, "line") for model in ("gemma", "qwen") for task in ("sft", "dpo")),
     ("gemma", "sft", "logged"),
     ("qwen", "sft", "partition"),
+    ("qwen", "subclass", "line"),
 ]
 
 
@@ -59,7 +60,7 @@ def _head(model: Any) -> jax.Array:
 def _batches(task: str) -> list[Any]:
     rows = text(32)[: 8 * STEPS * MICRO_BATCHES].reshape(-1, 8, 32)
     mask = np.ones((8, 16), np.int32)
-    if task == "sft":
+    if task != "dpo":
         return [{"input_tokens": x, "input_mask": np.ones_like(x, bool)} for x in rows]
     # The chosen answer is the text's own continuation, and the rejected one is it in capitals.
     upper = np.frombuffer(rows.astype(np.uint8).tobytes().upper(), np.uint8).reshape(rows.shape)
@@ -75,11 +76,21 @@ def _with_positions(batch: dict[str, Any]) -> dict[str, Any]:
     return batch | {"positions": positions, "attention_mask": attention}
 
 
+class OwnOptimizer(peft_trainer.PeftTrainer):
+    """Users' subclasses may build the optimizer themselves, where no code of Tunix's is calling."""
+
+    def __init__(self, model: nnx.Module, tx: Any, config: Any) -> None:
+        super().__init__(model, tx, config)
+        restored, self.optimizer = self.optimizer, nnx.Optimizer(model, tx, wrt=nnx.Param)
+        nnx.update(self.optimizer, nnx.state(restored))
+
+
 def _trainer(name: str, task: str, tx: Any, steps: int, folder: str | None = None) -> Any:
     options = {"eval_every_n_steps": 1000, "gradient_accumulation_steps": MICRO_BATCHES}
     options |= {"max_steps": steps, "checkpoint_root_directory": folder}
-    if task == "sft":
-        trainer = peft_trainer.PeftTrainer(_model(name), tx, peft_trainer.TrainingConfig(**options))
+    if task != "dpo":
+        kind = OwnOptimizer if task == "subclass" else peft_trainer.PeftTrainer
+        trainer = kind(_model(name), tx, peft_trainer.TrainingConfig(**options))
         trainer.with_gen_model_input_fn(_with_positions)
     else:
         config = dpo_trainer.DPOTrainingConfig(**options)

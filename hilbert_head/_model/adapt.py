@@ -119,14 +119,12 @@ def _check_adam(*states: optax.OptState) -> None:
         _fail(f"The second moment is a {kinds.pop().__name__}'s, and not Adam's.")
 
 
-def _check_not_adamax(path: str, mu: Array, nu: Array, b2: float) -> None:
+def _check_not_adamax(path: str, mu: Array, nu: Array) -> None:
     """Adamax has Adam's state class, but keeps in `nu` the gradient's size and not its square."""
-    size = jnp.abs(mu.astype(nu.dtype))
-    if not (size <= 1.01 * nu).all() or not size.any():
-        return
-    # A mean square is smaller than the momentum if gradients are small, and cannot be much smaller
-    # than the momentum's square if they are large.
-    if nu.max() < 0.1 or (size**2 * (1 - b2) > nu).any():
+    # Adamax's momentum is a fair share of `nu`, and never more. Adam's exceeds it wherever
+    # gradients are small, and is far below it if all are large. Near 1 the two look alike.
+    share = (jnp.abs(mu) / jnp.maximum(nu, jnp.finfo(nu.dtype).tiny)).max()
+    if 0.05 < share <= 1.01 and not 0.1 < nu.max() < 10:
         _fail(f"{path} holds the largest gradients, as Adamax keeps them, and not their squares.")
 
 
@@ -162,7 +160,7 @@ def _from_adam(
         if f"{state}count" not in old or f"{state}mu{rest}" not in old:
             _fail(f"The old {second[0]} has no first moment and count beside it, as Adam's has.")
         nu, count = jnp.asarray(old[second[0]]), old[f"{state}count"]
-        _check_not_adamax(second[0], jnp.asarray(old[f"{state}mu{rest}"]), nu, b2)
+        _check_not_adamax(second[0], jnp.asarray(old[f"{state}mu{rest}"]), nu)
         square = new.get(f"{prefix}preconditioner/{index}")
         if square is None:
             _fail(f"The new state has {path}, but is not paced's.")

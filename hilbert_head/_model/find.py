@@ -38,7 +38,8 @@ def read_model(
         widths = widths | {width}
         if not output_sizes or _is_about(tokens, output_sizes):
             vocabularies.add(tokens)
-    return Model(leaves, list(absent), tables, vocabularies, widths)
+    # A map from the embedding to the hidden size is often named like a table.
+    return Model(leaves, list(absent), tables, vocabularies - widths or vocabularies, widths)
 
 
 def _is_about(size: int, sizes: set[int] | Sequence[int]) -> bool:
@@ -65,6 +66,8 @@ def untied_heads(model: Model) -> list[Leaf]:
 
     def is_wide(leaf: Leaf) -> bool:
         hidden = set(leaf.shape) <= model.widths - model.vocabularies
+        if leaf.named_axis is None and not names.is_named_head(leaf):  # It may be no layer at all.
+            return not (hidden or model.vocabularies.isdisjoint(leaf.shape))
         return not hidden and any(_is_about(n, model.vocabularies) for n in leaf.shape)
 
     # An adapter of the token table has its axis too, and makes no logits of its own.
@@ -87,6 +90,7 @@ def tied_heads(model: Model) -> list[Leaf]:
     """The token tables that would make the logits, if nothing else does."""
     return _preferring(
         [x for x in model.tables if not model.vocabularies.isdisjoint(x.shape)],
+        lambda x: min(x.shape) > 2,
         lambda x: not (has(_SIDE_TABLE, x.path) or names.is_in_block(x)),
         lambda x: has("decoder|tgt|target", x.path),
         lambda x: not has(names.POSITIONS, x.path),
@@ -106,6 +110,7 @@ def other_outputs(model: Model) -> list[Leaf]:
     layers = [x for x in _layers(model) if len(x.shape) == 2]
     outer = {x: ends(x) for x in layers if is_outer(x) and not has(names.ADAPTER, x.path)}
     inputs = Counter(size for size, _ in outer.values())
+    inputs.update(ends(x)[0] for x in layers if has("q|query", names.own_name(x)))
 
     def is_last(leaf: Leaf, before: int, after: int) -> bool:
         widens = has(names.MLP, leaf.path) and before in model.widths and after > before

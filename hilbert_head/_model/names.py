@@ -78,7 +78,11 @@ def is_table(leaf: Leaf) -> bool:
     # T5 calls its table `shared`, and so does a model that is tied by equinox.nn.Shared.
     shared = re.search(r"(^|/)shared(/pytree/\d)?$", leaf.layer) is not None
     named = has(f"{TABLE}|wpe|rel_attn|relative_attention_bias", own) and leaf.named_axis != 1
-    other = has(rf"proj\w*|patch|{ADAPTER}", own) or is_bias_or_gain(leaf) or is_named_head(leaf)
+    other = (
+        has(rf"proj\w*|dense|mapping|patch|{ADAPTER}", own)
+        or is_bias_or_gain(leaf)
+        or is_named_head(leaf)
+    )
     return is_lookup(leaf) or shared or (named and not other)
 
 

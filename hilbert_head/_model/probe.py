@@ -98,9 +98,10 @@ class _Trial:
         try:
             trace = jax.make_jaxpr(self.step, return_shape=True)
             return trace(array, array, self._own(self.layout))
-        except (TypeError, KeyError) as error:
+        except (TypeError, KeyError, ValueError) as error:
             # An optimizer may need more keywords, such as the loss, and only its error names them.
             wanted = re.findall(r"(?:^|keyword-only arguments?: )'(\w+)'", str(error))
+            wanted += re.findall(r"\bloss\b", str(error).lower())
             if not wanted or wanted[0] in self.extra:
                 raise
             self.extra[wanted[0]] = 1.0
@@ -266,9 +267,10 @@ def _rates(trial: _Trial) -> list[str]:
     """The learning rates in the state, and what decides their next change, as on a plateau."""
     leaves = [x for x in named_leaves(trial.layout) if x.path in trial.shared and x.shape == ()]
     scalars = [x for x in leaves if jnp.issubdtype(x.value.dtype, jnp.floating)]
-    rates = [x for x in scalars if stand_in.is_rate(x.name)]
-    stages = {x.layer for x in rates if not x.layer.endswith("hyperparams")}
-    return [x.path for x in scalars if x in rates or x.layer in stages]
+    injected = [x for x in scalars if x.layer.endswith("hyperparams")]
+    named = [x for x in scalars if x.name in ("scale", "learning_rate", "lr") and x not in injected]
+    rates = [x for x in injected if stand_in.is_rate(x.name)]
+    return [x.path for x in scalars if x in rates or x.layer in {y.layer for y in named}]
 
 
 def _probe(
@@ -278,7 +280,7 @@ def _probe(
     trial, inputs = trials[0], trials[0].inputs_of(update=True)
     _check_structure(trial)
     small, large = map(_Experiment, trials)
-    if any(small(step, {}, {})[""].any() for step in (0, _STEPS[-9])):
+    if any(small(step, {}, {})[""].any() for step in _STEPS):
         _refuse("it adds noise")
 
     # A gradient of this size is far above Adam's ε, and below any clip.

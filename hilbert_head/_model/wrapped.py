@@ -71,14 +71,15 @@ def update(
         others = jax.tree.map(jnp.zeros_like, grads) if calm else grads
         return body.update(stand_in.replaced(others, shown), state, weights, **extra)
 
-    updates, new = run(state, calm=False)
-    steps, moments = _by_path(updates), _by_path(new)
-    # Only the stand-ins are read from these further steps, so the compiler drops all the rest.
+    # Only the stand-ins are read from the calm steps, so the compiler drops all the rest.
     if any(x.watches or x.rates for x in heads.values()):
         calm_steps, calm_moments = map(_by_path, run(state, calm=True))
     if rates := {path for x in heads.values() for path in x.rates}:
         initial = {path: x for path, x in _by_path(fresh).items() if path in rates}
         usual_steps = _by_path(run(stand_in.replaced(state, initial), calm=True)[0])
+    # The real step comes last, so that an optimizer which logs as it is traced logs this one.
+    updates, new = run(state, calm=False)
+    steps, moments = _by_path(updates), _by_path(new)
 
     clipped, paces = {}, []
     for path, head in heads.items():

@@ -54,6 +54,7 @@ def test_a_plain_language_model_gets_no_warning(model):
         (TIED | {"lm_head/kernel": (D, V), "value_head/kernel": (D, 1)}, "lm_head/kernel"),
         (TIED | {"lm_head/kernel": (D, V), "critic/lm_head/kernel": (D, 1)}, "lm_head/kernel"),
         (TIED | ADAPTERS, "embed/embedding"),
+        (TIED | {"decoder/ngram_embeddings/weight": (2, D)}, "embed/embedding"),
         (TIED | {"embed/lora_a": (V, 4), "embed/lora_b": (4, D)}, "embed/embedding"),
         ({"layers/0/embedding": (V, D), "layers/1/kernel": (D, V)}, "layers/1/kernel"),
         (TIED | {"layers/3/layers/1/kernel": (D, V)}, "layers/3/layers/1/kernel"),
@@ -82,6 +83,12 @@ def test_shapes_settle_what_names_leave_open(shapes, head):
     ("shapes", "reason"),
     [
         (TIED | {"score/kernel": (D, 1)}, "score.*may make the output"),
+        (TIED | {"latents": (V - 4, D), "out/kernel": (D, 2)}, "may make the output"),
+        (
+            TIED
+            | {"embedding_mapping/weight": (40, D), "pooler/weight": (40, 40), "c/weight": (2, 40)},
+            "'c/",
+        ),
         (TIED | {"score": (D,)}, "score.*may make the output"),
         (TIED | {"zebra/weight": (3, D)}, "zebra.*may make the output"),
         (TIED | {"a/kernel": (D, 3), "b/kernel": (D, 3)}, "may make the output"),

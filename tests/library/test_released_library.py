@@ -44,7 +44,9 @@ def opened(stem, index, fresh):
     assert type(pickled) is type(fresh)
     chex.assert_trees_all_equal(pickled, state)
     chex.assert_trees_all_equal_shapes_and_dtypes(state, fresh)
-    chex.assert_trees_all_equal(hh.adapt_state(stored["state"], fresh), state)
+    # Rows of padding are zero, and come back marked as new, in case they have become tokens.
+    adapted = hh.adapt_state(stored["state"], fresh)
+    chex.assert_trees_all_equal(jax.tree.map(lambda x, y: x * (y != 0), adapted, state), state)
     return pickled, stored["update"], after
 
 

@@ -1,7 +1,6 @@
 import functools
 import re
 
-import flax
 import flax.linen as nn
 import jax
 import optax
@@ -64,7 +63,7 @@ def test_finds_the_head(path, shape, axis, box):
     assert hh.find_head(params) == (path, shape, axis)
     labels = hh.head_labels(params)
     jax.tree.map(lambda *_: None, labels, params)  # Optax needs them to fit the tree.
-    if flax.__version__ >= "0.12":
+    if box is not nnx.Param:  # A Variable is labelled whole.
         assert jax.tree.structure(labels) == jax.tree.structure(params)
     pairs = zip(jax.tree.leaves(labels), jax.tree.leaves(params), strict=True)
     assert [leaf.shape for label, leaf in pairs if label == "head"] == [shape]
@@ -174,7 +173,7 @@ def test_a_tied_model_is_refused_with_the_way_to_opt_in(shapes):
         (TABLE | DECOYS, "may make the output"),
         (TABLE | {"lm_head/lora_a": (D, 8), "lm_head/lora_b": (8, V)}, "head="),
         (TABLE | {"lm_head/kernel": (2, D, V)}, "rank 2"),
-        ({"encoder/kernel": (D, 256), "output/kernel": (256, 10)}, r"'encoder/kernel' \(64, 256\)"),
+        ({"encoder/kernel": (D, 256), "output/kernel": (256, 10)}, r"'output/kernel' \(256, 10\)"),
         ({"bias": (V,)}, "no matrix"),
     ],
 )
