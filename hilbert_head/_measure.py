@@ -167,7 +167,8 @@ def hidden_norm_bound(gain: ArrayLike, bias: ArrayLike | None = None) -> Array:
     multiply H by that factor.
 
     Args:
-        gain: The d factors that the norm multiplies by. Gemma's are `1 + scale`.
+        gain: The d factors that the norm multiplies by. In some models, such as Gemma 3 and
+            Qwen3.5, they are `1 + weight`. An RMSNorm gives them when it is called on ones.
         bias: The d numbers that it then adds, if any.
 
     Returns:

@@ -1,5 +1,6 @@
 """`head_transform`, which makes an Optax transformation of a rule for one head."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias
 
@@ -72,7 +73,7 @@ def head_transform(
         # Only an optimizer's result is added to the parameters as it is.
         if "learning_rate" in now:
             parameters = _parameters(updates, params, now["learning_rate"], weight_decay, paces)
-        each = zip(heads, states, parameters, paces or [None] * len(heads), strict=True)
+        each = itertools.zip_longest(heads, states, parameters, paces)
         results = [head.apply(rule, own, now, x, pace) for head, own, x, pace in each]
         new_updates, new_states = zip(*results, strict=True)
         return with_leaves(updates, new_updates), _packed(new_states, updates, state)

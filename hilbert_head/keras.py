@@ -46,9 +46,10 @@ def with_paced_head(
     """An optimizer for `model.compile`: `paced` on the head, and `optimizer` on everything else.
 
     The head takes `optimizer`'s learning rate or schedule, and its weight decay. Under Muon
-    they are Adam's, if the head had Adam. Clipping, gradient accumulation, EMA and loss scaling cover the whole model, as they did. The head is found and
-    logged as `hilbert_head.with_paced_head` does it, and a tied one is not centred. The result's
-    `head_state` is what `hilbert_head.read_geometry` reads.
+    they are Adam's, if the head had Adam. Clipping, gradient accumulation, EMA and loss scaling
+    cover the whole model, as they did. The head is found and logged as
+    `hilbert_head.with_paced_head` does it, and a tied one is not centred. The result's `head_state`
+    is what `hilbert_head.read_geometry` reads.
 
     Import `hilbert_head.keras` before `keras.saving.load_model`, so that Keras knows this class.
 
@@ -276,7 +277,7 @@ class PacedHead(keras.optimizers.Optimizer):
         paths = {id(x): path for path, x in parts.heads.items()}
         if of_body := [(grad, x) for grad, x in pairs if id(x) not in paths]:
             parts.body.learning_rate = learning_rate
-            # Its public `apply` would impose the variables' constraints, which ours does afterwards.
+            # Its public `apply` would impose the variables' constraints, as ours does later.
             parts.body._backend_apply_gradients(*map(list, zip(*of_body, strict=True)))
             parts.body._iterations.assign_add(1)
         if of_heads := {paths[id(x)]: grad for grad, x in pairs if id(x) in paths}:

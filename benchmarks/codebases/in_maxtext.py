@@ -1,7 +1,7 @@
 """python -m benchmarks.codebases.in_maxtext untied|tied|pax|muon|frozen|spike
 
-It needs Python 3.12, `pip install maxtext==0.2.7 'jax<0.12.2' .`, and the packages of MaxText's `tpu`
-extra, of which libtpu is not used.
+It needs Python 3.12, `pip install maxtext==0.2.7 'jax<0.12.2' .`, and the packages of MaxText's
+`tpu` extra, of which libtpu is not used.
 """
 
 import json

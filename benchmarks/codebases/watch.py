@@ -60,7 +60,7 @@ class Watch:
 
 
 def assert_like_unwrapped(stock: Any, wrapped: Any, shapes: Any, head: str) -> None:
-    """With no gradient for the head, all that moves it is decay, so every update is the stock one's."""
+    """A head with no gradient only decays, so every update must be the stock optimizer's."""
     rng = np.random.default_rng(0)
     params = jax.tree.map(lambda x: rng.normal(size=x.shape).astype(x.dtype), shapes)
     grads = jax.tree.map_with_path(lambda at, x: x * (head not in jax.tree_util.keystr(at)), params)

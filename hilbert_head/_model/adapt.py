@@ -103,7 +103,8 @@ def _sources(new: Arrays, old: Arrays) -> dict[str, str]:
     for path in new:
         # The body's state is where it was, or else it was the state of the whole model.
         places = path, _BODY.sub("", path, count=1), in_any_group.get(_GROUP.sub("*/", path))
-        found |= {path: place for place in reversed(places) if place in old}
+        if source := next((place for place in places if place in old), None):
+            found[path] = source
     return found
 
 

@@ -218,7 +218,7 @@ def find_heads(model: Model, head: str | Sequence[str] | None, call: str) -> lis
 
 
 def vocab_axis_of(model: Model, head: Leaf) -> int | None:
-    """The axis that the sizes show. They can coincide, so one that agrees with the name settles it."""
+    """The axis that the sizes show. They can coincide, so a weak clue may only confirm a name."""
     if len(head.shape) != 2:
         return None
     biases = [x.shape for x in model.leaves if x.layer == head.layer and x.name in ("bias", "b")]

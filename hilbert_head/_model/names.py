@@ -1,4 +1,4 @@
-"""What a leaf's path says about its job. The patterns match words, and no codebase in particular."""
+"""What a leaf's path says about its job. The patterns match words, whatever the codebase."""
 
 import functools
 import re

@@ -64,7 +64,7 @@ def is_masked(node: Any) -> bool:
 
 
 def is_whole_box(node: Any) -> bool:
-    """An `nnx.Variable` or a Haliax array. Their users, Tunix among them, expect an array inside."""
+    """An `nnx.Variable` or a Haliax array. Code such as Tunix's expects an array inside."""
     boxes = (("flax.nnx", "Variable"), ("haliax", "NamedArray"))
     return any(
         isinstance(node, getattr(sys.modules.get(module), name, ())) for module, name in boxes

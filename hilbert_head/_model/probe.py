@@ -121,7 +121,7 @@ class _Trial:
 
 
 def _compiled(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
-    """`function` on NumPy arrays. An injected hyperparameter has no value yet, so it is given one."""
+    """`function` on NumPy arrays. A traced hyperparameter has no value, so it gets one."""
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
     consts = [
         np.full(x.shape, 0.5 if jnp.issubdtype(x.dtype, jnp.floating) else 1, x.dtype)
@@ -214,7 +214,7 @@ def _check_decay(small: _Experiment, large: _Experiment) -> None:
         state = large(step, {NORM: 0.5 ** (step % 5)}, weights, state)
         if not _close([state[""][DECAY], state[""][FAULT]], [reading, -3 * reading]):
             _refuse(
-                "its weight decay is not decoupled, as in LAMB, with an L2 term or without a schedule",
+                "its decay is not decoupled, as with LAMB, an L2 term or a schedule-free optimizer",
                 "Pass weight_decay=, which gives the head AdamW's decay instead. It may be 0.",
             )
 
@@ -223,7 +223,7 @@ def _check_rate(run: _Experiment, rates: list[float], learning_rate: optax.Sched
     """The head has a learning rate of its own, so a stage after a whole optimizer would be lost."""
 
     def has_later_stage(keys: tuple[Any, ...], node: Any) -> bool:
-        """A chain's state is a plain tuple. Its own learning rate is honoured, if a stage has one."""
+        """A chain's state is a plain tuple. A stage that stores its factor is honoured."""
         stages, path = list(enumerate(node)) if type(node) is tuple else [], path_of(keys)
         return any(
             type(stage) is tuple

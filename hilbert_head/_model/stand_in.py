@@ -19,8 +19,8 @@ from hilbert_head._model.paths import Leaf, is_masked, is_whole_box, named_leave
 
 # This entry has a weight of 1 and no gradient, so its update is the weight decay.
 DECAY = (0, 0)
-# This one has the gradient `PULSE` and no weight. It rests when the head should, and the optimizer's
-# state for it shows by how much the gradient was clipped.
+# This one has the gradient `PULSE` and no weight. It rests when the head should, and the
+# optimizer's state for it shows by how much the gradient was clipped.
 PACE = (1, 1)
 # This one has the norm of the head's gradient, so that a global norm counts the head.
 NORM = (2, 2)

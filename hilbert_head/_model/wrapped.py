@@ -1,4 +1,4 @@
-"""Runs the user's optimizer with a stand-in for each head, and reads what it did to the stand-ins."""
+"""Runs the user's optimizer with a stand-in for each head, and reads what it did to them."""
 
 from typing import Any
 

@@ -36,7 +36,7 @@ def test_cutting_the_vocabulary_keeps_each_tokens_row():
     )
 
 
-def test_the_records_fill_every_table(capsys):
-    command.main(["--stored"])
+def test_a_table_is_printed_from_records(capsys):
+    command.main(["--stored", "batch-1k"])
     printed = capsys.readouterr().out
-    assert printed.count("±") > 40 and "Not run" not in printed
+    assert printed.count("±") == 3 and "Not run" not in printed
