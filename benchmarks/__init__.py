@@ -1,1 +1,1 @@
-"""The commands behind every figure in docs/results.md. Run each as `python -m benchmarks.NAME`."""
+"""Speed, memory and precision. Run each as `python -m benchmarks.NAME`."""

@@ -26,9 +26,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hilbert_head as hh
-from benchmarks import hlo, roofline
+from benchmarks import roofline
 from benchmarks.harness import abstract_state, table
-from hilbert_head._check.timing import PERIOD, optax_muon
+from hilbert_head.check.timing import PERIOD, optax_muon
+from tests import hlo
 
 SHAPES = (50257, 768), (262144, 4096)
 ADAMW, MUON = "optax.adamw", "optax.contrib.scale_by_muon"

@@ -12,8 +12,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hilbert_head as hh
-from benchmarks import hlo
 from benchmarks.harness import abstract_state, machine, table
+from tests import hlo
 
 OPTIMIZERS = {
     "paced": hh.paced(0.01),

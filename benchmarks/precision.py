@@ -8,9 +8,10 @@ import numpy as np
 import optax
 
 import hilbert_head as hh
-from benchmarks import emulation, gradients
+from benchmarks import gradients
 from benchmarks.harness import machine, table
-from hilbert_head._check import float64
+from hilbert_head.check import reference
+from tests import emulation
 
 STEPS = 4
 
@@ -31,9 +32,8 @@ def _error(found: list[np.ndarray], wanted: list[np.ndarray]) -> str:
 if __name__ == "__main__":
     print(machine())
     grads = [np.asarray(gradients.gpt2_batch(i)) for i in range(STEPS)]
-    (height, width), copies = grads[0].shape, np.ones(len(grads[0]))
-    paced = list(float64.paced(float64.whitened(grads, copies), copies, carry=True))
-    orthogonal = list(float64.newton_schulz(grads[:1], copies))
+    height, width = grads[0].shape
+    paced, orthogonal = reference.paced(grads, 1, center=True), [reference.newton_schulz(grads[0])]
 
     def row(platform: str) -> list[object]:
         with emulation.as_on(platform):
@@ -41,7 +41,7 @@ if __name__ == "__main__":
             uncentred = _updates(hh.paced(1.0, center=False, vocab_axis=0), grads)
             iterated = _updates(hh.scale_by_newton_schulz(vocab_axis=0), grads[:1])
         # Centring changes no distance, and two rows are at most twice the largest norm apart.
-        share = max(float64.norms(x).max() for x in uncentred) / width**0.5
+        share = max(reference.lengths(x).max() for x in uncentred) / width**0.5
         return [platform, _error(centred, paced), f"{share:.6f}", _error(iterated, orthogonal)]
 
     header = ["`paced`'s error", "Largest row norm / its limit", "Newton–Schulz's error"]

@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from benchmarks import hlo
+from tests import hlo
 
 LAUNCH_SECONDS = 2e-6
 _NO_KERNEL = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier")

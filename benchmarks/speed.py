@@ -13,9 +13,10 @@ import numpy as np
 import optax
 
 import hilbert_head as hh
-from benchmarks import gradients, hlo
+from benchmarks import gradients
 from benchmarks.harness import interleaved, machine, table
-from hilbert_head._check.timing import PERIOD, optax_muon
+from hilbert_head.check.timing import PERIOD, optax_muon
+from tests import hlo
 
 MUON, ADAMW, FULL_RANK = "optax.contrib.scale_by_muon", "optax.adamw", "paced, on a full-rank input"
 NEWTON_SCHULZ = "momentum + scale_by_newton_schulz"

@@ -16,10 +16,10 @@ from jax.sharding import PartitionSpec as P
 from msgspec.structs import replace
 
 import hilbert_head as hh
-from benchmarks import hlo
 from benchmarks.harness import abstract_state, table
-from hilbert_head._check.timing import PERIOD, optax_muon
+from hilbert_head.check.timing import PERIOD, optax_muon
 from hilbert_head.cli.train import config, mesh, step
+from tests import hlo
 
 COLUMNS = [
     "Temporaries, MiB",

@@ -8,10 +8,7 @@ distance between two of its rows. Start with `with_paced_head`. The examples ass
 import importlib
 from types import ModuleType
 
-from hilbert_head._geometry.pairs import Pair
-from hilbert_head._hilbert import hilbert, normalize_diameter, separate_rows
-from hilbert_head._limit import limit_diameter
-from hilbert_head._measure import (
+from hilbert_head._geometry.measure import (
     closest_pair,
     diameter,
     diameter_bound,
@@ -21,15 +18,22 @@ from hilbert_head._measure import (
     hilbert_rms,
     maximize_separation,
 )
+from hilbert_head._geometry.pairs import Pair
 from hilbert_head._model.adapt import adapt_state
 from hilbert_head._model.labels import FoundHead, find_head, head_labels, model_labels
 from hilbert_head._model.with_head import with_paced_head
 from hilbert_head._monitor import MonitorState, monitor_geometry, read_geometry
-from hilbert_head._newton_schulz import scale_by_newton_schulz
-from hilbert_head._paced import paced
-from hilbert_head._row_rms import scale_by_row_rms
-from hilbert_head._rownorm import center_rows, normalize_rows, rownorm
-from hilbert_head._sinkhorn import sinkhorn
+from hilbert_head._optimizers.hilbert import hilbert
+from hilbert_head._optimizers.paced import paced
+from hilbert_head._optimizers.rownorm import rownorm
+from hilbert_head._optimizers.sinkhorn import sinkhorn
+from hilbert_head._pieces.centring import center_rows
+from hilbert_head._pieces.limit import limit_diameter
+from hilbert_head._pieces.newton_schulz import scale_by_newton_schulz
+from hilbert_head._pieces.normalize import normalize_diameter, normalize_rows
+from hilbert_head._pieces.row_rms import scale_by_row_rms
+from hilbert_head._pieces.separate import separate_rows
+from hilbert_head._pieces.whitening import scale_by_running_gram
 from hilbert_head._state import (
     HilbertState,
     LimitDiameterState,
@@ -41,7 +45,6 @@ from hilbert_head._state import (
     SeparateRowsState,
     SinkhornState,
 )
-from hilbert_head._whitening import scale_by_running_gram
 
 __version__ = "0.4.0.dev0"
 

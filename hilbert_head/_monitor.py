@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from hilbert_head import _options
-from hilbert_head._branch import when
+from hilbert_head._core import options
+from hilbert_head._core.leaves import Layout
+from hilbert_head._core.numerics import when
+from hilbert_head._core.rows import Rows
+from hilbert_head._core.sharding import measure_by_token
+from hilbert_head._core.transform import Transformation, unpacked, worst, zero_count, zero_figure
 from hilbert_head._geometry import bound, pairs
-from hilbert_head._head import Head, Layout
-from hilbert_head._rows import Rows
-from hilbert_head._sharding import measure_by_token
+from hilbert_head._geometry.measure import measure
 from hilbert_head._state import LimitDiameterState, MonitoredPacedState, PacedState
-from hilbert_head._transform import Transformation, head_transform, zero_count, zero_figure
 
 
 class MonitorState(NamedTuple):
@@ -56,34 +57,59 @@ def monitor_geometry(
         >>> {name: round(float(x), 3) for name, x in hh.read_geometry(state).items()}
         {'count': 1.0, 'diameter_bound': 4.0, 'exact_count': 1.0, 'diameter': 4.0, 'closest': 1.0}
     """
-    _options.number("exact_every", exact_every, below=2**31, integer=True)
-
-    def init(_: Head) -> MonitorState:
-        return MonitorState(zero_count(), zero_figure(), zero_count(), zero_figure(), zero_figure())
+    options.number("exact_every", exact_every, below=2**31, integer=True)
 
     layout = Layout(vocab_axis, vocab_size, replicated)
-    return head_transform(init, _monitor_update, layout, every=exact_every)
+
+    def init(params: optax.Params) -> MonitorState:
+        layout.heads(params)  # It raises on a leaf that is no head.
+        return _zeros()
+
+    def update(
+        updates: optax.Updates, state: Any, params: optax.Params | None = None, **_: Any
+    ) -> tuple[optax.Updates, MonitorState]:
+        if not (heads := layout.heads(updates)):
+            return updates, state
+        (state,) = unpacked(state, [jax.eval_shape(_zeros)])
+        bounds = [measure(_bound, head) for head in heads]
+        state = state._replace(
+            count=optax.safe_increment(state.count), diameter_bound=worst(bounds)
+        )
+        if isinstance(exact_every, int) and exact_every == 0:
+            return updates, state
+        due = (exact_every > 0) & ((state.count - 1) % jnp.maximum(exact_every, 1) == 0)
+        last = jnp.stack([state.diameter, state.closest])
+        diameters, closest = zip(*(measure(_extremes, x, due, last) for x in heads), strict=True)
+        return updates, state._replace(
+            exact_count=jnp.where(due, state.count, state.exact_count),
+            diameter=worst(diameters),
+            closest=worst(closest, jnp.min),
+        )
+
+    return Transformation(init, update)
 
 
-def _monitor_update(
-    update: Array, state: MonitorState, rows: Rows, *, every: Array | int
-) -> tuple[None, MonitorState]:
-    x = rows.mask(lax.stop_gradient(update))
-    state = state._replace(diameter_bound=bound.smallest_ball_bound(x, rows))
-    if isinstance(every, int) and every == 0:
-        return None, state
-    due = (every > 0) & ((state.count - 1) % jnp.maximum(every, 1) == 0)
-    last = jnp.stack([state.diameter, state.closest])
-    diameter, closest = measure_by_token(_extremes, x, rows, due=due, last=last)
-    exact_count = jnp.where(due, state.count, state.exact_count)
-    return None, state._replace(exact_count=exact_count, diameter=diameter, closest=closest)
+def _zeros() -> MonitorState:
+    return MonitorState(zero_count(), zero_figure(), zero_count(), zero_figure(), zero_figure())
 
 
-def _extremes(x: Array, rows: Rows, *, due: Array, last: Array) -> Array:
-    def search() -> Array:
-        return jnp.stack([pairs.farthest(x, rows).distance, pairs.closest(x, rows).distance])
+def _bound(update: Array, rows: Rows) -> Array:
+    return bound.smallest_ball_bound(lax.stop_gradient(update), rows).astype(jnp.float32)
 
-    return when(due, search, last)
+
+def _extremes(update: Array, rows: Rows, due: Array, last: Array) -> tuple[Array, ...]:
+    """The farthest and the closest distance if a search is `due`, and else the `last` ones."""
+
+    def on_each_device(x: Array, rows: Rows, *, due: Array, last: Array) -> Array:
+        def search() -> Array:
+            found = [pairs.farthest(x, rows).distance, pairs.closest(x, rows).distance]
+            return jnp.stack(found).astype(last.dtype)
+
+        return when(due, search, last)
+
+    return tuple(
+        measure_by_token(on_each_device, lax.stop_gradient(update), rows, due=due, last=last)
+    )
 
 
 def _find(state: optax.OptState, *classes: type) -> list[Any]:

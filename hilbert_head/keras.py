@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import keras
 import optax
 
-from hilbert_head import _options
+from hilbert_head._core.leaves import Leaf, named_leaves, with_leaves
+from hilbert_head._core.options import number
 from hilbert_head._model.find import KEEP_PLAIN, Model, find_heads, read_model
-from hilbert_head._model.paths import Leaf, named_leaves, with_leaves
 from hilbert_head._model.with_head import LOGGER, describe, layout_for
-from hilbert_head._paced import paced
+from hilbert_head._optimizers.paced import paced
 
 __all__ = ["with_paced_head"]
 
@@ -80,7 +80,7 @@ def with_paced_head(
             "KERAS_BACKEND=jax in the environment before Keras is imported."
         )
     _check(optimizer, model)
-    _options.number("learning_rate_factor", learning_rate_factor)
+    number("learning_rate_factor", learning_rate_factor)
     # Frozen variables are read too, so that a frozen head cannot make the model look tied.
     outputs = getattr(model, "_outputs", None) or getattr(model, "outputs", ())
     found = _read(model.weights, [x.shape[-1] for x in outputs if x.shape and x.shape[-1]])

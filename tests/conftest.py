@@ -5,14 +5,13 @@ import re
 import shutil
 import tempfile
 
+import emulation
 import jax
 import jax.experimental
 import jax.export
 import pytest
 import reference
 from hypothesis import HealthCheck, settings
-
-from benchmarks import emulation
 
 # Half of the suite's time is compilation, which these flags cut several times over. Set XLA_FLAGS,
 # even to nothing, to test fully optimised code, as `make test-all` also does.

@@ -5,13 +5,10 @@ Run it once, with the release installed:
     KERAS_BACKEND=jax python tests/freeze.py tests/releases/NUMBER
 """
 
-import contextlib
 import inspect
-import io
 import json
 import os
 import pickle
-import re
 import shutil
 import sys
 from functools import partial
@@ -115,14 +112,6 @@ def signature(name):
     return [[p.name, p.kind.name, repr(p.default)] for p in parameters]
 
 
-def flags(command):
-    from hilbert_head import cli
-
-    with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
-        cli.main([command, "--help"])
-    return sorted(set(re.findall(r"--[a-z][\w.-]*\w", text.getvalue())))
-
-
 def _cases():
     for name in FUNCTIONS:
         needed = [p[0] for p in signature(name) if p[2] == repr(inspect.Parameter.empty)]
@@ -168,7 +157,6 @@ def _freeze_library(folder):
     np.save(folder / "nnx_next_head.npy", model.lm_head.kernel[...])
     return {
         "cases": cases,
-        "signatures": {name: signature(name) for name in FUNCTIONS},
         "classes": {name: getattr(hh, name)._fields for name in hh.__all__ if not name.islower()},
         "labels": labels_of_real_trees(),
     }
@@ -200,9 +188,7 @@ def _freeze_commands(folder):
     shutil.rmtree("run/checkpoints/10")
     for marker in Path().rglob("commit_success.txt"):
         marker.write_text("")  # Orbax writes an absolute path here, and never reads it.
-    os.environ["COLUMNS"] = "200"
-    commands = ("train", "compare", "inspect")
-    return {"flags": {name: flags(name) for name in commands}, "run_flags": ["--head", "paced"]}
+    return {"run_flags": ["--head", "paced"]}
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""Pure functions of one block of a head's rows. Nothing here knows of trees or meshes."""
+"""Distances between the rows of one matrix: measuring them, bounding them and raising them."""

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hilbert_head import _matmul
+from hilbert_head._core import precision
+from hilbert_head._core.numerics import reciprocal, safe_sqrt
+from hilbert_head._core.rows import Rows
 from hilbert_head._geometry.tiles import tiles
-from hilbert_head._numerics import reciprocal, safe_sqrt
-from hilbert_head._rows import Rows
 
 TILE = 256
 _NO_PAIR = -1e4  # Below any ±log d², yet finite, so that differences of it are zero.
@@ -40,7 +40,7 @@ def squared_distances(a: Array, a_tokens: Array, b: Array, b_tokens: Array) -> t
     floor = jnp.finfo(a.dtype).eps * size + 1e-20
     real = (a_tokens[:, None] >= 0) & (b_tokens >= 0) & (a_tokens[:, None] != b_tokens)
     # The other entries are 1, since dividing by a tiny number has no finite derivative.
-    return jnp.where(real, jnp.maximum(size - 2 * _matmul.full(a, b.T), floor), 1), real
+    return jnp.where(real, jnp.maximum(size - 2 * precision.full(a, b.T), floor), 1), real
 
 
 def tile_field(a: Array, b: Array, squared: Array, real: Array, sharpness: Array) -> Field:
@@ -52,7 +52,7 @@ def tile_field(a: Array, b: Array, squared: Array, real: Array, sharpness: Array
         extreme = scores.max(axis=1)
         weights = jnp.where(real, jnp.exp(sharpness * (scores - extreme[:, None])), 0)
         pull = weights / squared
-        return Side(extreme, weights.sum(1), pull.sum(1)[:, None] * a - _matmul.full(pull, b))
+        return Side(extreme, weights.sum(1), pull.sum(1)[:, None] * a - precision.full(pull, b))
 
     return Field(side(-1), side(1))
 

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hilbert_head._branch import when
-from hilbert_head._margins import norm_error
-from hilbert_head._numerics import reciprocal, unit_scale
-from hilbert_head._rows import Rows
+from hilbert_head._core.numerics import reciprocal, unit_scale, when
+from hilbert_head._core.precision import norm_error
+from hilbert_head._core.rows import Rows
 
 # `hilbert` keeps its own bound at least 0.39% below the learning rate, so a bound that is this
 # tight is within the learning rate too.

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hilbert_head import _matmul
-from hilbert_head._numerics import magnitude, unit_scale
-from hilbert_head._rows import Rows
+from hilbert_head._core import precision
+from hilbert_head._core.numerics import magnitude, unit_scale
+from hilbert_head._core.rows import Rows
 
 
 def distance(logits_a: Array, logits_b: Array) -> Array:
@@ -26,7 +26,7 @@ def rms(update: Array, rows: Rows, hidden: Array) -> Array:
     update = update - rows.mean(update)
 
     def one(h: Array) -> Array:
-        change = _matmul.full(update, h * hidden_scale)
+        change = precision.full(update, h * hidden_scale)
         high, low = rows.mask(change, -jnp.inf).max(), rows.mask(change, jnp.inf).min()
         return rows.devices.max(high) - rows.devices.min(low)
 

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hilbert_head import _matmul
+from hilbert_head._core import precision
+from hilbert_head._core.numerics import reciprocal
+from hilbert_head._core.precision import norm_error
+from hilbert_head._core.rows import Rows
 from hilbert_head._geometry import bound
 from hilbert_head._geometry.tiles import tiles
-from hilbert_head._margins import norm_error
-from hilbert_head._numerics import reciprocal
-from hilbert_head._rows import Rows
 
 TILE = 512
 FARTHEST, CLOSEST = 1, -1
@@ -57,7 +57,7 @@ def _search_tile(
     grown = sign + norm_error(a.shape[1], a.dtype)
     u_term = jnp.where(a_tokens >= 0, grown * jnp.sum(u * u, axis=1), -jnp.inf)
     v_term = jnp.where(b_tokens >= 0, grown * jnp.sum(v * v, axis=1), -jnp.inf)
-    hopes = v_term - 2 * sign * _matmul.full(u, v.T)
+    hopes = v_term - 2 * sign * precision.full(u, v.T)
     hope = u_term + jnp.where(a_tokens[:, None] == b_tokens, -jnp.inf, hopes).max(axis=1)
     if sign == CLOSEST:
         hope = jnp.minimum(hope, 0)

@@ -12,13 +12,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hilbert_head import _matmul
-from hilbert_head._devices import Devices
+from hilbert_head._core import precision
+from hilbert_head._core.numerics import (
+    clip_factor,
+    magnitude,
+    norms,
+    reciprocal,
+    safe_sqrt,
+    unit_scale,
+)
+from hilbert_head._core.precision import norm_error
+from hilbert_head._core.rows import Devices, Rows
 from hilbert_head._geometry import ascent, bound, pairs, spherical_code
 from hilbert_head._geometry.tiles import tiles
-from hilbert_head._margins import norm_error
-from hilbert_head._numerics import clip_factor, magnitude, norms, reciprocal, safe_sqrt, unit_scale
-from hilbert_head._rows import Rows
 
 EXACT_STEPS = 30
 FREE_STEPS = 2000
@@ -94,9 +100,9 @@ def _linear_shift(
         # sums to zero, so the gradient's norms follow from the distances, without a pass over y.
         field = ascent.tile_field(eye, eye, after, real, sharpness)
         weights = ascent.gradient(field, local, sharpness)[1]
-        squares = jnp.sum(_matmul.full(weights, jnp.where(real, after, 0)) * weights, axis=1) / -2
+        squares = jnp.sum(precision.full(weights, jnp.where(real, after, 0)) * weights, axis=1) / -2
         step_size = GROUP_STEP * reach * reciprocal(safe_sqrt(squares.max()))
-        moved = _matmul.full(eye + step_size * weights, y)
+        moved = precision.full(eye + step_size * weights, y)
         before = [jnp.where(real, sign * jnp.log(squared), -jnp.inf).max() for sign in (-1, 1)]
         extremes = jnp.array([*before, field.near.extreme.max(), field.far.extreme.max()])
         return _within(moved - z, reach), extremes / 2
@@ -152,7 +158,7 @@ def shift(
         found = _all_pairs_shift(z, _within(spread, reach), rows, reach)
     else:
         probes = jax.random.normal(sketch_key, (rows.width, _SKETCH), x.dtype) / _SKETCH**0.5
-        sketch = _matmul.full(x, probes) - _matmul.full(ball.centre, probes)
+        sketch = precision.full(x, probes) - precision.full(ball.centre, probes)
         found = _linear_shift(rows_at, sketch, rows, reach)
     return jnp.moveaxis(jnp.where(rows.count > 1, found, 0), 0, axis)
 

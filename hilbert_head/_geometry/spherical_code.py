@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from hilbert_head._numerics import norms, reciprocal
+from hilbert_head._core.numerics import norms, reciprocal
 
 
 def _largest_prime(limit: int) -> int:

@@ -15,9 +15,9 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from hilbert_head import _options
-from hilbert_head._model.paths import named_leaves, with_leaves
-from hilbert_head._numerics import unit_scale
+from hilbert_head._core import options
+from hilbert_head._core.leaves import named_leaves, with_leaves
+from hilbert_head._core.numerics import unit_scale
 
 Arrays = dict[str, Any]  # By path.
 
@@ -153,7 +153,7 @@ def _from_adam(
         )
     if b2 is None:
         raise ValueError("Pass the old AdamW's b2, which is 0.999 unless you set it.")
-    _options.number("b2", b2, below=1)
+    options.number("b2", b2, below=1)
     found: Arrays = {}
     for path, second in zip(paths, seconds, strict=True):
         prefix, _, index = path.rpartition("row_rms/")

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
+from hilbert_head._core.leaves import Leaf
 from hilbert_head._model import names
 from hilbert_head._model.names import has
-from hilbert_head._model.paths import Leaf
 
 KEEP_PLAIN = "no language-model head is being trained, so keep your plain optimizer"
 _PADDING = 1 / 8  # A head may be this much taller or shorter than its token table.

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from hilbert_head import _options
+from hilbert_head._core import options
+from hilbert_head._core.leaves import Leaf, named_leaves, with_leaves
 from hilbert_head._model import find, stand_in
 from hilbert_head._model.jobs import jobs
-from hilbert_head._model.paths import Leaf, absent_leaves, is_whole_box, named_leaves, with_leaves
+from hilbert_head._model.trees import absent_leaves, is_whole_box
 
 
 class FoundHead(NamedTuple):
@@ -54,7 +55,7 @@ def _untied_heads(model: find.Model, head: str | Sequence[str] | None, call: str
 
 def _check_axes(model: find.Model, heads: list[Leaf], vocab_axis: int | None) -> None:
     """A transformation sees the head alone, and goes by its name unless it is told otherwise."""
-    for head in heads if _options.axis(vocab_axis) is None else ():
+    for head in heads if options.axis(vocab_axis) is None else ():
         named, shown = head.named_axis, find.vocab_axis_of(model, head)
         if named is not None and shown not in (None, named):
             raise ValueError(
@@ -139,7 +140,7 @@ def model_labels(
 
 
 def find_head(
-    params: optax.Params, *, head: str | Sequence[str] | None = None
+    params: optax.Params, *, head: str | Sequence[str] | None = None, allow_tied: bool = False
 ) -> FoundHead | tuple[FoundHead, ...]:
     """What `head_labels` would pick, with the axis that the whole tree shows.
 
@@ -148,6 +149,7 @@ def find_head(
     Args:
         params: The parameter tree.
         head: As for `head_labels`. A list of paths gives a tuple of results.
+        allow_tied: Whether a tied embedding will do, as it does for `with_paced_head`.
 
     Returns:
         A `FoundHead`, or a tuple of them if `head` is a list.
@@ -157,7 +159,8 @@ def find_head(
         FoundHead(path='output_proj', shape=(4, 9), vocab_axis=1)
     """
     model = model_of(params)
-    heads = _untied_heads(model, head, "find_head(..., head={!r})")
+    search = find.find_heads if allow_tied else _untied_heads
+    heads = search(model, head, "find_head(..., head={!r})")
     if not heads:
         raise ValueError("The head is masked. Pass the model's whole parameter tree.")
     found = tuple(FoundHead(x.path, x.shape, find.vocab_axis_of(model, x)) for x in heads)

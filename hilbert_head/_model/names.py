@@ -3,7 +3,7 @@
 import functools
 import re
 
-from hilbert_head._model.paths import OUTPUT_AXIS, Leaf
+from hilbert_head._core.leaves import OUTPUT_AXIS, Leaf
 
 HEAD = (
     r"m?lm_?head|(vocab|token|language_model|language_modeling)_?head|unembed\w*|logits?(dense)?"

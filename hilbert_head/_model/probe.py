@@ -15,8 +15,8 @@ import numpy as np
 import optax
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from hilbert_head._core.leaves import Leaf, named_leaves, path_of
 from hilbert_head._model import stand_in
-from hilbert_head._model.paths import Leaf, named_leaves, path_of
 from hilbert_head._model.stand_in import DECAY, FAULT, NORM, PACE, PULSE
 
 Arrays = dict[str, Any]  # By their paths in the optimizer's state.

@@ -15,7 +15,8 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from hilbert_head._model.paths import Leaf, is_masked, is_whole_box, named_leaves, path_of
+from hilbert_head._core.leaves import Leaf, named_leaves, path_of
+from hilbert_head._model.trees import is_masked, is_whole_box
 
 # This entry has a weight of 1 and no gradient, so its update is the weight decay.
 DECAY = (0, 0)

@@ -11,8 +11,8 @@ import jax
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from hilbert_head import _options
-from hilbert_head._head import Layout
+from hilbert_head._core.leaves import Layout, Leaf, named_leaves
+from hilbert_head._core.transform import Transformation
 from hilbert_head._model import stand_in, wrapped
 from hilbert_head._model.find import (
     KEEP_PLAIN,
@@ -23,10 +23,9 @@ from hilbert_head._model.find import (
     vocab_axis_of,
 )
 from hilbert_head._model.labels import model_of
-from hilbert_head._model.paths import Leaf, absent_leaves, named_leaves
 from hilbert_head._model.probe import Treatment, treatment
-from hilbert_head._paced import DEFAULT_BETA, clip_or_default, paced
-from hilbert_head._transform import Transformation
+from hilbert_head._model.trees import absent_leaves
+from hilbert_head._optimizers.paced import DEFAULT_BETA, clip_or_default, paced
 
 LOGGER = logging.getLogger("hilbert_head")
 _CENTRING = {
@@ -105,7 +104,7 @@ def with_paced_head(
     clip: ArrayLike | None = None,
     carry: bool = True,
     beta: ArrayLike = DEFAULT_BETA,
-    relative_eps: ArrayLike = _options.UNSTORED_ZERO,
+    relative_eps: ArrayLike | None = None,
     weight_decay: ArrayLike | None = None,
     center: bool | None = None,
     monitor: bool = False,
@@ -183,7 +182,7 @@ def with_paced_head(
             heads = [x for x in model.leaves if x in heads]  # In the order of the state.
             layout = layout_for(heads, model, given)
             log_once(describe(heads, model, learning_rate, given | layout))
-            schedule = _options.schedule("learning_rate", learning_rate)
+            schedule = learning_rate if callable(learning_rate) else lambda _: learning_rate
             found = {
                 x.path: treatment(inner, params, x, schedule, own_decay=own_decay) for x in heads
             }

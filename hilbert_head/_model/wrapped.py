@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from hilbert_head._head import Pace
+from hilbert_head._core.leaves import named_leaves
+from hilbert_head._core.transform import Pace
 from hilbert_head._model import stand_in
-from hilbert_head._model.paths import named_leaves
 from hilbert_head._model.probe import Treatment
 from hilbert_head._model.stand_in import DECAY, FAULT, NORM, PACE, PULSE
 

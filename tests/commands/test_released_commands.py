@@ -1,4 +1,4 @@
-"""Every release's flags, config keys and run folder still work."""
+"""Every release's run folder still resumes."""
 
 import json
 import shutil
@@ -14,13 +14,6 @@ each = pytest.mark.parametrize("release", freeze.RELEASES, ids=lambda path: path
 
 def records(run):
     return list(map(json.loads, (run / "metrics.jsonl").read_text().splitlines()))
-
-
-@each
-def test_flags_remain(release, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "200")
-    for command, flags in json.loads((release / "interface.json").read_text())["flags"].items():
-        assert set(flags) <= set(freeze.flags(command))
 
 
 @pytest.mark.slow(but="defaults")

@@ -2,6 +2,8 @@
 
 import re
 
+import emulation
+import hlo
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,8 +18,8 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 import hilbert_head as hh
-from benchmarks import emulation, hlo
-from hilbert_head import _matmul, _rows
+from hilbert_head._core import precision as _matmul
+from hilbert_head._core import rows as _rows
 
 AXIS = {"vocab_axis": 0}
 # About twice the largest errors that occur. float16 has three more bits than bfloat16.

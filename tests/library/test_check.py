@@ -4,14 +4,14 @@ import itertools
 import subprocess
 import sys
 
+import emulation
 import jax
 import optax
 import pytest
 
 import hilbert_head as hh
-from benchmarks import emulation
 from hilbert_head import check
-from hilbert_head._check import numerics, timing
+from hilbert_head.check import numerics, timing
 
 ONE_DEVICE = jax.sharding.SingleDeviceSharding(jax.devices()[0])
 
@@ -21,9 +21,16 @@ ONE_DEVICE = jax.sharding.SingleDeviceSharding(jax.devices()[0])
 def test_it_passes_on_a_mesh_and_times_every_optimizer(capsys):
     assert check.main(["2500", "16"]) == 0
     printed = capsys.readouterr().out
-    assert "A 2500 × 16 head on 8 × cpu" in printed
-    assert printed.count("| ok |") == 18
+    assert "A 2500 × 16 head in float32 on 8 × cpu" in printed
+    assert printed.count("| ok |") == 17
     assert all(f"\n| {name} | " in printed.split("ms a step")[1] for name in timing.optimizers())
+
+
+@pytest.mark.slow
+def test_a_bfloat16_head_passes():
+    assert [
+        x for x in numerics.on_a_head(300, 64, ONE_DEVICE, "cpu", "bfloat16") if not x.passed
+    ] == []
 
 
 def test_it_needs_only_the_library():

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import hlo
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +16,6 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hilbert_head as hh
-from benchmarks import hlo
 
 pytestmark = pytest.mark.mesh
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit

@@ -11,7 +11,6 @@ import numpy as np
 import safetensors
 from etils import epath
 
-from hilbert_head._model.paths import named_leaves
 from hilbert_head.cli import hub
 from hilbert_head.cli.files import InputError, absolute, children, is_remote, read_object
 
@@ -147,13 +146,14 @@ def _orbax_entries(path: epath.Path, prefix: str) -> list[Entry]:
 
     return [
         Entry(
-            prefix + leaf.path.removesuffix("/value"),  # NNX stores its variables' boxes.
-            leaf.shape,
-            str(leaf.value.dtype),
-            functools.partial(read, leaf.value),
+            # NNX stores its variables' boxes.
+            prefix + jax.tree_util.keystr(path, simple=True, separator="/").removesuffix("/value"),
+            tuple(leaf.shape),
+            str(leaf.dtype),
+            functools.partial(read, leaf),
         )
-        for leaf in named_leaves(tree)
-        if getattr(leaf.value, "shape", None)
+        for path, leaf in jax.tree.leaves_with_path(tree)
+        if getattr(leaf, "shape", None)
     ]
 
 

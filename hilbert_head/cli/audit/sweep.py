@@ -1,7 +1,6 @@
-"""One sweep over all pairs of rows, for each row's nearest and farthest distance."""
+"""One sweep over all pairs of rows, for each row's distance to its nearest."""
 
 import itertools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -12,9 +11,6 @@ from tqdm.auto import tqdm
 
 import hilbert_head as hh
 from hilbert_head import Pair
-from hilbert_head._geometry import ascent
-from hilbert_head._geometry.tiles import tiles
-from hilbert_head._margins import norm_error
 
 _TILE = 1024
 
@@ -28,11 +24,11 @@ class Sweep(NamedTuple):
 
 
 @jax.jit
-def _extremes(a: Array, a_tokens: Array, b: Array, b_tokens: Array) -> tuple[Array, Array]:
-    """The largest -d² and d², for each row of `a` and then of `b`."""
-    squared, real = ascent.squared_distances(a, a_tokens, b, b_tokens)
-    scores = jnp.where(real, jnp.stack([-squared, squared]), -jnp.inf)
-    return scores.max(axis=2), scores.max(axis=1)
+def _least_squares(a: Array, b: Array, same: Array) -> tuple[Array, Array]:
+    """The least squared distance of each row of `a` from a row of `b`, and the other way round."""
+    squares = (a * a).sum(1)[:, None] + (b * b).sum(1) - 2 * jnp.matmul(a, b.T, precision="highest")
+    squares = jnp.where(same & jnp.eye(len(a), len(b), dtype=bool), jnp.inf, squares)
+    return squares.min(axis=1), squares.min(axis=0)
 
 
 def sweep(rows: np.ndarray) -> Sweep:
@@ -41,32 +37,26 @@ def sweep(rows: np.ndarray) -> Sweep:
     scale = float(np.abs(centred).max()) or 1.0
     centred /= scale
     radii = np.linalg.norm(centred, axis=1).astype(np.float64)
-    size = min(_TILE, len(rows))
-    blocks = list(
-        zip(tiles(jnp.asarray(centred), size), tiles(jnp.arange(len(rows)), size, -1), strict=True)
-    )
-    best = np.full((len(blocks), 2, size), -np.inf)
+    blocks = [jnp.asarray(centred[i : i + _TILE]) for i in range(0, len(rows), _TILE)]
+    least = [np.full(len(block), np.inf) for block in blocks]
     pairs = list(itertools.combinations_with_replacement(range(len(blocks)), 2))
     # The bar erases itself, which only a terminal can show. `disable=None` keeps it out of logs.
     for p, q in tqdm(pairs, "Comparing all rows", unit="tile", delay=2, leave=False, disable=None):
-        for block, found in zip((p, q), _extremes(*blocks[p], *blocks[q]), strict=True):
-            best[block] = np.maximum(best[block], found)
-    near, far = best.swapaxes(0, 1).reshape(2, -1)[:, : len(rows)]
+        for block, found in zip((p, q), _least_squares(blocks[p], blocks[q], p == q), strict=True):
+            least[block] = np.minimum(least[block], found)
+    near = np.maximum(np.concatenate(least), 0)
 
     # The sweep's rounding leaves several rows in the running. The exact search decides among them.
-    doubt = 8 * norm_error(rows.shape[1], centred.dtype) * radii.max() ** 2
-
-    def decide(scores: np.ndarray, search: Callable[..., Pair]) -> Pair:
-        running = np.flatnonzero(scores >= scores.max() - doubt)
-        distance, i, j = search(rows[running], vocab_axis=0)
-        return Pair(distance, running[i], running[j])
+    doubt = 8 * (8 + rows.shape[1] ** 0.5) * np.finfo(np.float32).eps * radii.max() ** 2
+    running = np.flatnonzero(near <= near.min() + doubt)
+    distance, i, j = hh.closest_pair(rows[running], vocab_axis=0)
 
     common = len(rows) * float(mean @ mean)
     total = common + float(radii @ radii) * scale**2
     return Sweep(
-        decide(far, hh.farthest_pair),
-        decide(near, hh.closest_pair),
-        np.sqrt(-near) * scale,
+        hh.farthest_pair(rows, vocab_axis=0),
+        Pair(distance, running[i], running[j]),
+        np.sqrt(near) * scale,
         radii * scale,
         common / total if total else 0.0,
     )

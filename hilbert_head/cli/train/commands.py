@@ -34,7 +34,7 @@ class Compare(Train):
     """Trains each head on the same seed and batches, then prints a table and draws a figure."""
 
     heads: tuple[HeadName, ...] | None = None
-    """By default all but sinkhorn, or those of the comparison that resumes."""
+    """By default all of them, or those of the comparison that resumes."""
 
 
 def _parse(kind: Any, name: str, args: list[str]) -> tuple[Any, Config]:
@@ -44,12 +44,15 @@ def _parse(kind: Any, name: str, args: list[str]) -> tuple[Any, Config]:
     early.add_argument("--out")
     early.add_argument("--resume", action="store_true")
     known, _ = early.parse_known_args(args)
-    source = known.config
-    if source is None and known.resume and known.out:
+    stored = None
+    if known.resume and known.out:
         out = run_folder.locate(known.out)
         runs = [out] if kind is Train else [out / head for head in get_args(HeadName)]
-        source = next(filter(None, (run_folder.stored(run, "config.json") for run in runs)), None)
-    base = configs.load(source) if source else Config()
+        stored = next(filter(None, (run_folder.stored(run, "config.json") for run in runs)), None)
+    source = known.config or stored
+    # A job restarts by repeating its command, which may name no head. The default has changed.
+    own_head = {"head": configs.load(stored).head} if stored else {}
+    base = configs.load(source, **own_head) if source else Config()
     if not known.config:  # The stored addresses and rank were those of the old job's first host.
         base = replace(base, hosts=configs.Hosts())
     command = tyro.cli(kind, prog=f"hilbert-head {name}", args=args, default=kind(base))
@@ -72,21 +75,21 @@ def train(args: list[str]) -> None:
 
 
 def _heads(command: Compare, path: epath.Path) -> list[HeadName]:
-    """Those that --heads names, or else a resumed comparison's own, or else the usual ones."""
+    """Those that --heads names, or else a resumed comparison's own, or else all."""
     every = list(get_args(HeadName))
-    usual = [x for x in every if x != "sinkhorn"]
     if command.heads is not None:
         heads: Any = list(dict.fromkeys(command.heads))
     elif not command.resume:
-        heads = usual
+        heads = every
     elif file := run_folder.stored(path, "compare.json"):
         heads = read_object(file).get("heads")
         if not isinstance(heads, list) or not all(head in every for head in heads):
             raise InputError(f"{file} is damaged. Name the heads with --heads.")
-    else:  # Release 1 kept no list, and by default ran all but the first, in this order.
+    else:  # Release 1 kept no list, and by default ran these, in this order.
+        usual = ["hilbert", "rownorm", "adamw", "muon"]
         begun = [head for head in every if (path / head).exists()]
-        cut_short = begun == usual[1 : len(begun) + 1] and not (path / "table.md").exists()
-        heads = usual[1:] if begun and cut_short else begun or usual
+        cut_short = begun == usual[: len(begun)] and not (path / "table.md").exists()
+        heads = usual if begun and cut_short else begun or every
     if not heads:
         raise InputError(f"--heads names none. Choose from {', '.join(every)}.")
     return heads

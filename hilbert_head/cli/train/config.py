@@ -129,7 +129,7 @@ class Hosts(Section, frozen=True):
 
 
 class Config(Section, frozen=True):
-    head: HeadName = "hilbert"
+    head: HeadName = "paced"
     """The head's optimizer. Its settings are in the section of the same name."""
     data: tuple[str, ...] = ()
     """Text, tables of text or token shards, or folders of them. By default, Python's library."""
@@ -263,8 +263,8 @@ _Yaml.add_constructor(
 )
 
 
-def load(name: str | Path) -> Config:
-    """Reads a config file, or the shipped config of that name."""
+def load(name: str | Path, **defaults: Any) -> Config:
+    """Reads a config file, or the shipped config of that name. `defaults` fill in what it lacks."""
     path = Path(name).expanduser()
     if not path.is_file():
         if str(name) not in _shipped():
@@ -291,4 +291,4 @@ def load(name: str | Path) -> Config:
         ) from error
     except (ValueError, TypeError, yaml.YAMLError) as error:
         raise InputError(f"Cannot parse {path}: {' '.join(str(error).split())}.") from error
-    return build(settings, str(path))
+    return build(defaults | settings if isinstance(settings, dict) else settings, str(path))

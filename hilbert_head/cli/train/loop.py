@@ -13,6 +13,7 @@ from etils import epath
 from jax import Array
 from tqdm.auto import tqdm
 
+import hilbert_head as hh
 from hilbert_head.cli.files import InputError, PreemptedError, printable
 from hilbert_head.cli.train import data, hosts, mesh, optimizer, run_folder
 from hilbert_head.cli.train.config import Config, check_consistent
@@ -85,6 +86,16 @@ def _require_memory(program: Program) -> None:
         )
 
 
+def _restored(program: Program, folder: RunFolder) -> State:
+    """Before version 0.4.0, `paced` was a third group beside the body's two."""
+    config = program.config
+    if config.head != "paced" or "embedding" not in folder.optimizer_groups():
+        return folder.restore(program.abstract_state)
+    earlier = Program(config, program.vocab_size, program.mesh, optimizer.head_optimizer)
+    params, state = folder.restore(earlier.abstract_state)
+    return State(params, hh.adapt_state(state, program.init(config.seed).optimizer))
+
+
 def _run(
     program: Program, corpus: Corpus, folder: RunFolder, state: State, preempted: Callable[[], bool]
 ) -> State:
@@ -129,7 +140,7 @@ def train(
     *,
     resume: bool = False,
     corpus: Corpus | None = None,
-    head: optimizer.HeadFactory = optimizer.head_optimizer,
+    head: optimizer.HeadFactory | None = None,
 ) -> Result:
     """Runs `config`. An experiment may bring its own `corpus` or `head`."""
     check_consistent(config)
@@ -145,8 +156,7 @@ def train(
                 epochs = config.steps * config.batch_size / len(corpus.train)
                 size = f"{program.parameter_count:,} parameters, vocabulary {corpus.vocab_size}"
                 print(printable(f"{path}: {size}, {epochs:.2f} epochs"), file=sys.stderr)
-            abstract = program.abstract_state
-            state = folder.restore(abstract) if folder.step else program.init(config.seed)
+            state = _restored(program, folder) if folder.step else program.init(config.seed)
             state = _run(program, corpus, folder, state, preempted)
         if preempted():  # During the last validation or save.
             raise PreemptedError(f"Told to stop as {path} finished. Go on with --resume.")

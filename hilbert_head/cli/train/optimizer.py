@@ -72,8 +72,13 @@ def _muon(options: Muon, config: Config) -> optax.GradientTransformation:
     return _as_stored(muon)
 
 
-def head_optimizer(config: Config) -> optax.GradientTransformation:
+def _keywords(config: Config) -> dict[str, Any]:
     """The head's section of the config holds the keywords of the library's function."""
+    options = {k: x for k, x in asdict(getattr(config, config.head)).items() if x is not None}
+    return options | {"learning_rate": schedule(options["learning_rate"], config)}
+
+
+def head_optimizer(config: Config) -> optax.GradientTransformation:
     if config.head == "adamw":
         return _adamw(config.adamw, config)
     if config.head == "muon":
@@ -81,26 +86,30 @@ def head_optimizer(config: Config) -> optax.GradientTransformation:
     if config.head not in _OURS:
         names = ", ".join([*_OURS, "adamw", "muon"])
         raise InputError(f"There is no head {config.head!r}. Choose from {names}.")
-    options = {k: x for k, x in asdict(getattr(config, config.head)).items() if x is not None}
-    options["learning_rate"] = schedule(options["learning_rate"], config)
+    options = _keywords(config)
     # On a tied model a shift of all rows changes the inputs, so the mean row must stay.
     if config.model.tied and config.head != "sinkhorn":  # That one never centres.
         options["center"] = False
     return _OURS[config.head](**options)
 
 
-def build(config: Config, head: HeadFactory) -> optax.GradientTransformation:
-    groups = {
-        "head": head(config),
-        "embedding": _adamw(config.embedding, config),
-        "body": _muon(config.body, config),
-    }
+def build(config: Config, head: HeadFactory | None = None) -> optax.GradientTransformation:
+    """`paced` wraps the body's optimizer. Any other `head` is a third group beside its two."""
+    groups = {"embedding": _adamw(config.embedding, config), "body": _muon(config.body, config)}
 
-    def labels(params: Any) -> Any:
+    def of_body(params: Any) -> dict[str, str]:
+        return {name: "embedding" if name in ("embed", "lm_head") else "body" for name in params}
+
+    def with_head(params: Any) -> Any:
         # These labels decide the tree that checkpoints store, down to the level at which "embed" is
-        # labelled. `with_paced_head` and `model_labels` would each give another.
+        # labelled.
         if config.model.tied:
             return hh.head_labels(params, head="embed/embedding")
         return hh.head_labels(params) | {"embed": "embedding"}
 
-    return optax.chain(optax.clip_by_global_norm(config.clip), optax.partition(groups, labels))
+    tx: optax.GradientTransformation
+    if head is None and config.head == "paced":
+        tx = hh.with_paced_head(optax.partition(groups, of_body), **_keywords(config))
+    else:
+        tx = optax.partition(groups | {"head": (head or head_optimizer)(config)}, with_head)
+    return optax.chain(optax.clip_by_global_norm(config.clip), tx)

@@ -202,13 +202,24 @@ class RunFolder(contextlib.ExitStack):
         with self._saving():
             self._checkpoints.close()
 
-    def restore(self, abstract: State) -> State:
-        items = {name: ocp.args.StandardRestore(tree) for name, tree in abstract._asdict().items()}
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            found = self._checkpoints.restore(self.step, args=ocp.args.Composite(**items))
+            yield
         except Exception as error:  # Orbax and TensorStore raise many kinds.
             raise InputError(
                 f"Cannot read {self.path}/checkpoints/{self.step} ({type(error).__name__}). Move "
                 "it away to use the one before."
             ) from error
+
+    def optimizer_groups(self) -> list[str]:
+        """Those of the outermost `optax.partition` in the last checkpoint."""
+        folder = self._checkpoints.directory / str(self.step) / "optimizer"
+        with self._reading():
+            return list(ocp.StandardCheckpointHandler().metadata(folder).tree[1]["inner_states"])
+
+    def restore(self, abstract: State) -> State:
+        items = {name: ocp.args.StandardRestore(tree) for name, tree in abstract._asdict().items()}
+        with self._reading():
+            found = self._checkpoints.restore(self.step, args=ocp.args.Composite(**items))
         return State(found["params"], found["optimizer"])

@@ -54,7 +54,7 @@ class Program:
         config: Config,
         vocab_size: int,
         mesh: Mesh,
-        head: optimizer.HeadFactory = optimizer.head_optimizer,
+        head: optimizer.HeadFactory | None = None,
     ) -> None:
         self.config, self.vocab_size, self.mesh = config, vocab_size, mesh
         self._tx = optimizer.build(config, head)

@@ -1,1 +1,0 @@
-"""What `python -m hilbert_head.check` runs."""

@@ -1,0 +1,58 @@
+"""Stochastic rounding, which lets an array that is stored in 16 bits take small steps.
+
+bfloat16 has eight bits of precision, so rounding to the nearest value discards any change of less
+than about 1/400 of an entry. Rounding up with a probability in proportion to the change keeps it on
+average.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from hilbert_head._core.numerics import reciprocal, unit_scale
+from hilbert_head._core.rows import Rows
+
+
+def stochastically_rounded(
+    x: Array, dtype: DTypeLike, rows: Rows, count: Array, stream: int
+) -> Array:
+    """Each entry becomes one of its two neighbours in `dtype`, and keeps its own wider type.
+
+    An entry that `dtype` can hold stays as it is. This uses arithmetic, because on a GPU XLA may
+    drop a cast to 16 bits and back. Arrays that are rounded in the same step need a `stream` each.
+    """
+    info = jnp.finfo(dtype)
+    scale = unit_scale(jnp.maximum(jnp.abs(x), float(info.tiny)))
+    spacing = float(info.eps) / 2  # Between neighbours, once `scale` has brought them into [½, 1).
+    steps = x * scale * (1 / spacing)
+    below = jnp.floor(steps)
+    chosen = below + (_uniform(rows, count, stream) < steps - below)
+    return _with_derivative_of(x, chosen * spacing * reciprocal(scale))
+
+
+@jax.custom_jvp
+def _with_derivative_of(x: Array, value: Array) -> Array:
+    return value
+
+
+_with_derivative_of.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
+
+
+def _uniform(rows: Rows, count: Array, stream: int) -> Array:
+    """A number in [0, 1) for each entry of the head, from the step, the token and the column.
+
+    So it needs no key in the state, and is the same on every mesh, in either orientation, with any
+    padding and under any of JAX's settings for random numbers.
+    """
+    step = _mixed(_mixed(count.astype(jnp.uint32)) + jnp.uint32(stream))
+    tokens = jnp.expand_dims(_mixed(step + rows.index.astype(jnp.uint32)), 1 - rows.axis)
+    columns = jnp.expand_dims(_mixed(lax.iota(jnp.uint32, rows.width)), rows.axis)
+    return (_mixed(tokens ^ columns) >> 8).astype(jnp.float32) * 2.0**-24
+
+
+def _mixed(bits: Array) -> Array:
+    """A hash of 32 bits, with the constants of MurmurHash3's finaliser."""
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        bits = (bits ^ (bits >> shift)) * jnp.uint32(factor)
+    return bits ^ (bits >> 16)

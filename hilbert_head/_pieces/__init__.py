@@ -1,0 +1,1 @@
+"""The Optax pieces that chain, each beside the stage that the optimizers share with it."""

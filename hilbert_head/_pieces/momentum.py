@@ -1,0 +1,52 @@
+"""The momentum of `hilbert`, `rownorm` and `sinkhorn`.
+
+These optimizers normalise their momentum, so its size does not reach the update. Left alone, a
+spike would rule the update for hundreds of steps, and a fading momentum would give full updates.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from hilbert_head._core.numerics import reciprocal
+from hilbert_head._core.rows import Rows
+from hilbert_head._pieces.row_rms import SPIKE, find_spikes
+
+
+class Momentum(NamedTuple):
+    """One step of the moving average.
+
+    Attributes:
+        average: The new momentum.
+        newest: What this step added to it, which is (1 - beta) g unless that is a spike.
+        fade: For each row, the share of its update to apply. It is 1 where there is a gradient.
+    """
+
+    average: Array
+    newest: Array
+    fade: Array
+
+
+def update_momentum(
+    grad: Array, previous: Array, count: Array, rows: Rows, beta: Array | float
+) -> Momentum:
+    grad, beta = rows.mask(grad), jnp.asarray(beta, grad.dtype)
+    added, held = (1 - beta) * rows.true_norms(grad), rows.true_norms(previous)
+    all_added, all_held = rows.rms(added), rows.rms(held)
+    spikes = find_spikes(added, held, count, rows)
+
+    # A spike is scaled down as a whole, which keeps the rows' relative sizes. If it is all in one
+    # row, that row is still far too long, so each row also has a limit of its own.
+    allowed = SPIKE * jnp.minimum(
+        added * reciprocal(all_added) * all_held, jnp.maximum(held, all_held)
+    )
+    scale, norms = rows.scaled_norms(grad)
+    newest = jnp.where(spikes.now, grad * scale * (allowed * reciprocal(norms)), (1 - beta) * grad)
+    average = jnp.where(spikes.first, 0, beta) * previous + newest
+
+    # A row with no gradient moves in proportion to its momentum, once that has fallen below the
+    # momentum of the rows that have one. If no row has one, none moves.
+    of_the_others = rows.rms(jnp.where(norms > 0, held, 0))
+    fade = jnp.where(norms > 0, 1, jnp.minimum(held * reciprocal(of_the_others), 1))
+    return Momentum(average, newest, fade)

@@ -1,0 +1,5 @@
+import sys
+
+from hilbert_head.check import main
+
+sys.exit(main())

@@ -1,0 +1,199 @@
+"""What the library should compute, in plain float64 NumPy, with the tokens on the first axis.
+
+It shares no code with the library, and takes another route wherever there is one. A float64 run of
+a large head would take far longer than the device's, so such a head repeats a few thousand distinct
+rows, and `copies` says how often each of them occurs.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Matrix: TypeAlias = np.ndarray
+Copies: TypeAlias = np.ndarray | None
+_TINY = 1e-300
+
+
+def wide(x: Any) -> Matrix:
+    return np.asarray(x).astype(np.float64)
+
+
+def lengths(x: Matrix) -> Matrix:
+    return np.linalg.norm(wide(x), axis=1, keepdims=True)
+
+
+def _mean(x: Matrix, copies: Copies) -> Matrix:
+    return np.average(x, axis=0, weights=copies)
+
+
+def _gram(x: Matrix, copies: Copies) -> Matrix:
+    """XᵀX over all tokens."""
+    return (x.T if copies is None else x.T * copies) @ x
+
+
+def centre(x: Matrix, copies: Copies = None) -> Matrix:
+    return wide(x) - _mean(wide(x), copies)
+
+
+def unit(x: Matrix, eps: float = 0.0) -> Matrix:
+    return wide(x) / np.maximum(lengths(x) + eps, _TINY)
+
+
+def cut(x: Matrix, length: Matrix | float) -> Matrix:
+    return x * np.minimum(1, length / np.maximum(lengths(x), _TINY))
+
+
+def diameter(x: Matrix) -> float:
+    x = wide(x) - wide(x)[0]
+    squares = lengths(x) ** 2
+    return float(np.sqrt((squares + squares.T - 2 * x @ x.T).max()))
+
+
+def newton_schulz(x: Matrix, steps: int = 5, copies: Copies = None) -> Matrix:
+    weights = np.ones((len(x), 1)) if copies is None else np.sqrt(copies)[:, None]
+    u, s, vt = np.linalg.svd(weights * x, full_matrices=False)
+    s = s / np.linalg.norm(s)
+    for _ in range(steps):
+        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+    return (u * s) @ vt / weights
+
+
+def row_rms(
+    grads: Sequence[Matrix],
+    beta: float = 0.999,
+    relative_eps: float = 0,
+    fisher: bool = False,
+    mean_square: Matrix | float = 0,
+    steps: int = 0,
+    copies: Copies = None,
+) -> Iterator[Matrix]:
+    """This keeps the sum of the weights, where the library keeps a bias-corrected root.
+
+    It starts as if `steps` earlier gradients had left this `mean_square`.
+    """
+    weights = np.sum(beta ** np.arange(steps))
+    total = np.full((len(grads[0]), 1), weights * mean_square)
+    for t, grad in enumerate(grads, steps + 1):
+        n, before = lengths(grad), total / (weights or 1)
+        newest = n**2
+        if fisher and n.any():
+            occurrence = np.exp(_mean(n * np.log(n + _TINY), copies) / _mean(n, copies))
+            newest += (1 - _mean(n, copies) / occurrence) ** 2 * n * (occurrence - n)
+        is_spike = 0 < 4**2 * _mean(before, copies) < _mean(newest, copies)
+        restarts = t == 2 and 0 < 4**2 * _mean(newest, copies) < _mean(before, copies)
+        total = weights * newest if restarts else total
+        total, weights = beta * total + (4**2 * before if is_spike else newest), beta * weights + 1
+        used = newest if is_spike else total / weights
+        floored = used + relative_eps**2 * _mean(used, copies)
+        floored = np.maximum(floored, n**2 / (1 if restarts else weights))
+        yield wide(grad) / np.maximum(np.sqrt(floored), _TINY)
+
+
+def running_gram(
+    grads: Iterable[Matrix],
+    decay: float = 0.8,
+    damping: float = 0.1,
+    every: int = 8,
+    max_gain: float = np.inf,
+    copies: Copies = None,
+) -> Iterator[Matrix]:
+    r = p = np.zeros(())
+    for t, x in enumerate(map(wide, grads), 1):
+        if t <= every or t % every == 0:
+            newest = _gram(x, copies)
+            r = decay * r + (1 - decay) * newest / newest.trace()
+            values, vectors = np.linalg.eigh(r)
+            shift = max(damping, 1e-5 * len(r))
+            gains = (values / values.mean() + shift) ** -0.5
+            gains *= min(np.average(gains**2, weights=values) ** -0.5, max_gain * shift**0.5)
+            p = (vectors * gains) @ vectors.T
+        yield x @ p
+
+
+def limited(
+    inputs: Iterable[Matrix], radius: float, carry: bool = True, beta: float = 0
+) -> Iterator[Matrix]:
+    owed = np.zeros(())
+    for x in inputs:
+        owed = carry * owed + wide(x)
+        step = cut((1 - beta) * owed, radius)
+        owed = cut(owed - step, max(32, beta / (1 - beta)) * radius)
+        yield step
+
+
+def centred_for(
+    grad: Matrix, x: Matrix, center: bool | None = None, copies: Copies = None
+) -> Matrix:
+    """By default, `x` is centred if no row of `grad` is zero, and all of them add up to zero."""
+    if center is None:
+        sums_to_zero = np.linalg.norm(wide(grad).sum(axis=0)) < 1e-3 * np.linalg.norm(wide(grad))
+        center = bool(sums_to_zero and lengths(grad).all())
+    return centre(x, copies) if center else x
+
+
+def whitened(
+    grads: Sequence[Matrix], relative_eps: float = 0, copies: Copies = None
+) -> Iterator[Matrix]:
+    """The stages of `paced` before its clip."""
+    divided = row_rms(grads, relative_eps=relative_eps, fisher=True, copies=copies)
+    return running_gram((0.87 * x for x in divided), damping=0.2, max_gain=3.5, copies=copies)
+
+
+def paced(
+    grads: Sequence[Matrix],
+    rate: float,
+    clip: float = 1,
+    relative_eps: float = 0,
+    center: bool | None = None,
+    carry: bool = True,
+    beta: float = 0.4,
+) -> list[Matrix]:
+    pairs = zip(
+        grads, limited(whitened(grads, relative_eps), clip, carry, beta * carry), strict=True
+    )
+    return [-rate * np.sqrt(x.shape[1]) * centred_for(grad, x, center) for grad, x in pairs]
+
+
+def momenta(
+    grads: Sequence[Matrix], beta: float, copies: Copies = None
+) -> Iterator[tuple[Matrix, Matrix]]:
+    """The momentum after each gradient, and what that gradient added to it."""
+    momentum = 0 * wide(grads[0])
+    for t, grad in enumerate(grads, 1):
+        added = (1 - beta) * wide(grad)
+        new, held = (np.sqrt(_mean(lengths(x) ** 2, copies)) for x in (added, momentum))
+        if 0 < 4 * held < new:
+            added = cut(added * 4 * held / new, 4 * np.maximum(lengths(momentum), held))
+        first_was_a_spike = t == 2 and 0 < 4 * new < held
+        momentum = added + (0 if first_was_a_spike else beta * momentum)
+        yield momentum, added
+
+
+def rownorm(
+    grads: Sequence[Matrix],
+    rate: float,
+    beta: float = 0.95,
+    center: bool | None = None,
+    copies: Copies = None,
+) -> Iterator[Matrix]:
+    for t, (momentum, _) in enumerate(momenta(grads, beta, copies), 1):
+        rows = unit(momentum / (1 - beta**t), eps=1e-8)
+        yield -rate * centred_for(grads[t - 1], rows, center, copies)
+
+
+def sinkhorn(
+    grads: Sequence[Matrix],
+    rate: float,
+    beta: float = 0.95,
+    update_rms: float = 0.18,
+    threshold: float = 1e-3,
+    copies: Copies = None,
+) -> Iterator[Matrix]:
+    """Algorithm 1 of arXiv 2609.19969, step by step, on our momentum."""
+    for momentum, added in momenta(grads, beta, copies):
+        x = beta * momentum + added
+        x = unit(x * (lengths(x) > threshold * _mean(lengths(x), copies)))
+        for _ in range(5):
+            x = unit(x / np.maximum(np.sqrt(_mean(x**2, copies)), _TINY))
+        yield -rate * update_rms * np.sqrt(x.shape[1]) * x

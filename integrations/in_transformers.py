@@ -1,0 +1,52 @@
+"""python -m integrations.in_transformers
+
+Hugging Face's Linen models: GPT-2, which is tied, and Llama, which is not. Version 5 has none, so
+it needs `pip install transformers==4.57.1 flax==0.11.2 jax==0.7.2 .`.
+"""
+
+from typing import Any
+
+import jax
+import optax
+import transformers
+
+import hilbert_head as hh
+from integrations.watch import Watch, text
+
+RATE, WIDTH, STEPS = 0.01, 64, 40
+
+
+def optimizer(schedule: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+    return optax.chain(
+        optax.clip_by_global_norm(1.0),
+        hh.with_paced_head(optax.adamw(schedule), schedule),
+    )
+
+
+def train(model: Any, watch: Watch) -> None:
+    tx = watch.around(optimizer(optax.warmup_cosine_decay_schedule(RATE / 5, RATE, 4, STEPS)))
+
+    def loss(params: Any, batch: jax.Array) -> jax.Array:
+        logits = model(batch[:, :-1], params=params).logits
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
+
+    @jax.jit
+    def step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any, jax.Array]:
+        value, grads = jax.value_and_grad(loss)(params, batch)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, value
+
+    params, state, losses = model.params, tx.init(model.params), []
+    for batch in text(65)[: 8 * STEPS].reshape(STEPS, 8, -1):
+        params, state, value = step(params, state, batch)
+        losses.append(float(value))
+    title = f"transformers {transformers.__version__}, {type(model).__name__}"
+    assert watch.report(title, losses, RATE, WIDTH) > 0.5
+
+
+if __name__ == "__main__":
+    size = {"vocab_size": 256, "hidden_size": WIDTH, "num_hidden_layers": 2}
+    size |= {"num_attention_heads": 2, "max_position_embeddings": 64}
+    train(transformers.FlaxGPT2LMHeadModel(transformers.GPT2Config(**size)), Watch("wte", 0))
+    llama = transformers.LlamaConfig(**size, intermediate_size=128)
+    train(transformers.FlaxLlamaForCausalLM(llama), Watch("lm_head", 1))

@@ -1,0 +1,1 @@
+"""Training studies. `python -m studies` runs the two that keep records."""

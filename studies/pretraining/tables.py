@@ -1,0 +1,108 @@
+"""The study's tables. Each row asks for its runs, and so trains those that are missing."""
+
+import functools
+import math
+
+import scipy.stats
+
+from studies.pretraining import protocol
+from studies.pretraining.study import Study
+from studies.report import paired, print_rows, values
+
+_COLUMNS = ["Options", "Loss", "Against {}", "On rare tokens"]
+_COLUMNS += ["Largest update diameter", "Largest Hilbert RMS"]
+
+
+def _arms(study: Study, name: str, arms: dict[str, protocol.Arm], base: str, title: str) -> None:
+    def row(arm: str) -> list[object]:
+        against, runs = study.report(name, base), study.report(name, arm)
+        return [
+            ", ".join(f"{key} {x:g}" for key, x in study.options(name, arm).items()),
+            f"{values(runs, 'loss').mean():.3f}",
+            paired(runs, against),
+            paired(runs, against, "rare_loss"),
+            values(runs, "diameter").mean(),
+            values(runs, "hilbert_rms").mean(),
+        ]
+
+    header = [title, *(column.format(protocol.ARMS[base].title) for column in _COLUMNS)]
+    print_rows(header, ((arm.title, lambda key=key: row(key)) for key, arm in arms.items()))
+
+
+def setting(study: Study, name: str) -> None:
+    arms = {arm: protocol.ARMS[arm] for arm in study.settings[name].arms}
+    _arms(study, name, arms, "adamw", study.settings[name].title)
+
+
+def ablations(study: Study) -> None:
+    _arms(study, "code", protocol.ABLATIONS, "hilbert", "`hilbert`, changed")
+
+
+def precision(study: Study) -> None:
+    _arms(study, "wide", protocol.EMULATED, "paced", "Wide, emulated")
+
+
+def summary(study: Study) -> None:
+    def row(name: str) -> list[object]:
+        adamw, paced, stateless = (study.report(name, arm) for arm in protocol.MAIN[:3])
+        blocks = (values(paced, "blocks") - values(adamw, "blocks")).mean(axis=0)
+        return [
+            paired(paced, adamw),
+            f"{scipy.stats.sem(blocks):.4f}",
+            f"{(values(adamw, 'diameter') / values(paced, 'diameter')).mean():.1f}",
+            paired(stateless, paced),
+        ]
+
+    header = ["Setting", "`paced` against tuned AdamW", "Evaluation's standard error"]
+    header += ["Largest diameter, times smaller", "`carry=False` against `paced`"]
+    names = [name for name in protocol.SETTINGS if name != "large" or study.runner.shards]
+    print_rows(
+        header, ((study.settings[name].title, lambda name=name: row(name)) for name in names)
+    )
+
+
+def rates(study: Study) -> None:
+    factors = (0.5, 1, 2)
+
+    def row(name: str, arm: str) -> list[object]:
+        return [f"{study.at_rate(name, arm, factor)['loss']:.3f}" for factor in factors]
+
+    print_rows(
+        ["Loss on the tuning text", *(f"{factor} × AdamW's" for factor in factors)],
+        (
+            (f"{study.settings[name].title}, {title}", functools.partial(row, name, arm))
+            for name in ("code", "wide")
+            for arm, title in (("adamw", "AdamW"), ("paced-tuned", "`paced`"))
+        ),
+    )
+
+
+def failures(study: Study) -> None:
+    def cell(arm: str, failure: str, clipped: bool) -> str:
+        runs = study.stressed(arm, failure, clipped=clipped)
+        loss = values(runs, "loss").mean()
+        return (
+            f"{loss:.3f}, {values(runs, 'spike').mean():.2f}" if math.isfinite(loss) else "diverged"
+        )
+
+    for clipped in (True, False):
+
+        def row(failure: str, clipped: bool = clipped) -> list[object]:
+            return [cell(arm, failure, clipped) for arm in protocol.STRESSED]
+
+        title = f"Final loss and worst spike, {'with' if clipped else 'without'} global clipping"
+        print_rows(
+            [title, *(protocol.ARMS[arm].title for arm in protocol.STRESSED)],
+            ((text, lambda key=key, row=row: row(key)) for key, text in protocol.FAILURES.items()),
+        )
+
+
+def refit(study: Study) -> None:
+    def row() -> list[object]:
+        run = study.refitted("adamw")
+        return [f"{run['loss']:.3f}", f"{run['refit_loss']:.3f}", run["pull"]]
+
+    print_rows(
+        ["Body trained under", "Loss", "With the head refitted", "Pull"],
+        [(protocol.ARMS["adamw"].title, row)],
+    )
