@@ -13,7 +13,7 @@ ON_OLDEST = $(ON_NEWEST) tests/library/test_contracts.py \
 	$(patsubst %,tests/commands/test_%.py,config corpora data inspect)
 NUMERICS = $(patsubst %,tests/library/test_%.py,limit measurements optimizers paced pieces)
 
-.PHONY: demo docs lint test test-versions test-all venvs venv-oldest venv-newest
+.PHONY: demo docs lint test test-versions test-all test-gpu venvs venv-oldest venv-newest
 demo: $(VENVS)/demo/ready
 	$(VENVS)/demo/bin/hilbert-head compare --config demo
 
@@ -30,6 +30,11 @@ test-all:
 	$(MAKE) test $(OLDEST) TESTS="--all tests/library tests/commands --ignore=tests/commands/test_training.py"
 	XLA_FLAGS= $(MAKE) test $(NEWEST) TESTS="--all $(NUMERICS)"
 	$(MAKE) test $(NEWEST) TESTS="--all tests/library $(NUMERICS:%=--ignore=%)"
+
+# This installs nothing, so that it needs no network. $(PYTHON) must have JAX for CUDA, and the
+# project's cli and test extras.
+test-gpu:
+	$(PYTHON) -m benchmarks.on_gpu $(STAGES)
 
 lint: $(VENVS)/test/ready
 	$(VENVS)/test/bin/ruff check .

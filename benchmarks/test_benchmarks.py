@@ -4,17 +4,23 @@ import pkgutil
 import pytest
 
 import benchmarks
+import studies
 from benchmarks import roofline
 
-NAMES = [module.name for module in pkgutil.iter_modules(benchmarks.__path__)]
+NAMES = [
+    module.name
+    for package in (benchmarks, studies)
+    for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
+    if ".test_" not in module.name
+]
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_benchmark_imports(name):
+def test_a_script_imports(name):
     try:
-        module = importlib.import_module(f"benchmarks.{name}")
+        module = importlib.import_module(name)
     except ModuleNotFoundError as error:
-        if error.name.startswith(("benchmarks", "hilbert_head")):
+        if error.name.startswith(("benchmarks", "studies", "tests", "hilbert_head")):
             raise
         pytest.skip(f"It needs {error.name}.")
     assert module.__doc__

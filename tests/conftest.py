@@ -27,8 +27,9 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 os.environ["KERAS_BACKEND"] = "jax"
 if not hasattr(jax, "enable_x64"):
     jax.enable_x64 = jax.experimental.enable_x64
-# With JAX_PLATFORMS=cuda,cpu the tests run on a GPU, but for those that need a mesh.
-jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS") or "cpu")
+# `make test-gpu` sets JAX_PLATFORMS to nothing, which lets JAX take the GPU. Tests then run the
+# program that it really runs. TESTS_AS_ON=cuda rehearses that on a CPU.
+jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu") or None)
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile(
     "seeded",
@@ -75,7 +76,7 @@ def real(request):
 @pytest.fixture(autouse=True)
 def _marked_platform(request):
     marker = request.node.get_closest_marker("as_on")
-    with emulation.as_on(marker.args[0] if marker else "cpu"):
+    with emulation.as_on(marker.args[0] if marker else reference.platform()):
         yield
 
 

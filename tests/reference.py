@@ -1,6 +1,7 @@
 """Real gradients, comparisons, and the float64 reference under the same short name."""
 
 import json
+import os
 from pathlib import Path
 
 import jax
@@ -13,6 +14,11 @@ from hilbert_head.check.reference import *  # noqa: F403
 from hilbert_head.check.reference import centre, wide
 
 DATA = Path(__file__).parent / "data"
+
+
+def platform():
+    """Whose program a test runs, unless it asks for another's."""
+    return os.environ.get("TESTS_AS_ON") or jax.default_backend().replace("gpu", "cuda")
 
 
 def momentum():

@@ -136,6 +136,14 @@ def on_auto_axes(
         return fn(*inputs)
 
 
+def resized(grow: Callable[[Array, Array], Array], old: Array, new: Array) -> Array:
+    """`grow(old, new)`. On Explicit axes, only the compiler can reconcile their two sizes."""
+    if not jax.typeof(new).sharding.mesh.explicit_axes:
+        return jax.jit(grow)(old, new)
+    with jax.set_mesh(new.sharding.mesh):  # type: ignore[attr-defined]
+        return jax.jit(jax.sharding.auto_axes(grow, out_sharding=new.sharding))(old, new)
+
+
 def state_specs(state: Any, axis: int, mesh: AbstractMesh, spec: P) -> Any:
     """How each array of one head's state is sharded, if the head has this `spec`."""
 

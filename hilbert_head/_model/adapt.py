@@ -6,7 +6,6 @@ plain dictionaries of a checkpoint.
 
 import math
 import re
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
@@ -15,7 +14,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from hilbert_head._core import options
+from hilbert_head._core import options, sharding
 from hilbert_head._core.leaves import named_leaves, with_leaves
 from hilbert_head._core.numerics import unit_scale
 
@@ -208,22 +207,15 @@ def _filled(path: str, old: Any, new: Array) -> Array:
     old, new = jnp.array(old, dtype=jnp.result_type(new)), jnp.asarray(new)
     moment = _MOMENT.fullmatch(path)
     if _ROW_RMS.fullmatch(path):
-        old = _on_any_mesh(_grown_rms, old, new)
+        old = sharding.resized(_grown_rms, old, new)
     elif old.shape != new.shape:
-        old = _on_any_mesh(_grown_mean if moment and moment["name"] == "nu" else _grown, old, new)
+        old = sharding.resized(
+            _grown_mean if moment and moment["name"] == "nu" else _grown, old, new
+        )
     if new.committed:
         return jax.device_put(old, new.sharding)
     # An array that `init` left on the default device must stay free to move to the parameters'.
     return jnp.asarray(jax.device_get(old)) if old.committed else old
-
-
-def _on_any_mesh(grow: Callable[[Array, Array], Array], old: Array, new: Array) -> Array:
-    """The old and new sizes split differently, which on Explicit axes only the compiler can do."""
-    mesh = jax.typeof(new).sharding.mesh
-    if not mesh.explicit_axes:
-        return jax.jit(grow)(old, new)
-    with jax.set_mesh(new.sharding.mesh):  # type: ignore[attr-defined]
-        return jax.jit(jax.sharding.auto_axes(grow, out_sharding=new.sharding))(old, new)
 
 
 def _grown(old: Array, new: Array) -> Array:

@@ -5,7 +5,7 @@ parameters are traced as zeros, which the compiler then drops.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, NoReturn
 
@@ -43,16 +43,18 @@ class Treatment(NamedTuple):
         power: That power, 1 or 2.
         rates: The paths of the learning rates in the state, which may change during a run.
         clocks: The paths of the counts at which its schedules are read.
+        alone: Whether the optimizer is `optax.set_to_zero`, so that only the head is to train.
     """
 
     shape: tuple[int, ...]
-    decays: bool
-    watches: bool
-    cleans: bool
-    moment: str | None
-    power: int
-    rates: list[str]
-    clocks: list[str]
+    decays: bool = False
+    watches: bool = False
+    cleans: bool = False
+    moment: str | None = None
+    power: int = 1
+    rates: Sequence[str] = ()
+    clocks: Sequence[str] = ()
+    alone: bool = False
 
 
 class _Trial:
@@ -278,6 +280,8 @@ def _probe(
 ) -> Treatment:
     trials = _trials(body, params, head)
     trial, inputs = trials[0], trials[0].inputs_of(update=True)
+    if not inputs and trial.layout == optax.EmptyState():
+        return Treatment(trial.shape, alone=True)
     _check_structure(trial)
     small, large = map(_Experiment, trials)
     if any(small(step, {}, {})[""].any() for step in _STEPS):
@@ -295,7 +299,10 @@ def _probe(
     idle = not (any(rates) or "1" in moved or trial.nodes(optax.MaskedState))
     own = [learning_rate(jnp.int32(step)) for step in _STEPS] if idle else []
     if any(not isinstance(x, jax.core.Tracer) and x for x in own):
-        _refuse("it never moves the head, so nothing would be trained")
+        _refuse(
+            "it never moves the head, so nothing would be trained",
+            "Give body its learning rate. To train the head alone, wrap optax.set_to_zero().",
+        )
     _check_rate(small, rates, learning_rate)
     decays = "weights" in inputs and not own_decay
     if not own_decay:

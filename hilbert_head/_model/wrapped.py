@@ -93,7 +93,7 @@ def update(
         rate = _ratio(calm_steps[path], usual_steps[path]) if rates else 1.0
         clipped[path] = grad
         # A learning rate of zero stops the update too, but then the moments and the clocks advance.
-        rests = skipped = step[PACE] == 0
+        rests = skipped = (step[PACE] == 0) & (not head.alone)
         if head.moment:
             skipped = moments[head.moment][PACE] == 0
         elif head.clocks:

@@ -19,7 +19,7 @@ import optax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from hilbert_head.check import numerics, reference, timing
+from hilbert_head.check import numerics, timing
 
 __all__ = ["main"]
 

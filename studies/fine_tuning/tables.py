@@ -7,7 +7,8 @@ import numpy as np
 from studies.fine_tuning import curves, protocol
 from studies.fine_tuning.protocol import ADAMW, LINE, arm
 from studies.fine_tuning.study import results
-from studies.report import interval, print_rows, signed, with_interval
+from studies.pretraining.study import Study
+from studies.report import interval, paired, print_rows, signed, with_interval
 from studies.runner import Runner
 
 
@@ -86,9 +87,29 @@ def added_tokens(runner: Runner) -> None:
     )
 
 
+def pretraining(runner: Runner) -> None:
+    """Today's `paced` at the learning rates that were tuned for 0.3.0's, against its records."""
+    released, today = Study(Runner(stored=True)), Study(runner, "defaults")
+
+    def row(name: str) -> list[object]:
+        source, betas = protocol.PRETRAINING[name]
+        rate, old = released.options(name, source)["rate"], released.report(name, source)
+        default, *others = (
+            [today.run(name, "paced", {"rate": rate} | x, s) for s in today.settings[name].seeds]
+            for x in ({}, *({"beta": beta} for beta in betas))
+        )
+        return [paired(default, old), *([paired(default, x) for x in others] or ["", ""])]
+
+    print_rows(
+        ["The default's loss, less that of", "0.3.0", "`beta=0`", "`beta=0.6`"],
+        ((name, functools.partial(row, name)) for name in protocol.PRETRAINING),
+    )
+
+
 PARTS = {
     "fine-tuning": functools.partial(fine_tuning, names=list(protocol.FINE_TUNING)),
     "lora": lora,
     "bfloat16": bfloat16,
     "added-tokens": added_tokens,
+    "defaults": pretraining,
 }

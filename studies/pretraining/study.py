@@ -17,6 +17,7 @@ _NO_CLIP = 1e30
 @dataclasses.dataclass
 class Study:
     runner: Runner
+    name: str = "pretraining"  # Of its file of records.
     settings: dict[str, protocol.Setting] = dataclasses.field(
         default_factory=lambda: protocol.SETTINGS | protocol.BATCH_SIZES | protocol.LONG_RUN
     )
@@ -71,7 +72,7 @@ class Study:
             saved.unlink(missing_ok=True)
             return found
 
-        return self.runner.get("pretraining", asked, source, make)
+        return self.runner.get(self.name, asked, source, make)
 
     def options(self, name: str, arm_name: str) -> Options:
         setting, arm = self.settings[name], _ARMS[arm_name]

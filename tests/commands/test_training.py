@@ -29,7 +29,7 @@ SETTINGS = {
     "vocab_size": 288, "steps": 30, "batch_size": 8, "context": 16, "eval_every": 5,
     "eval_batches": 2, "checkpoint_every": 5, "loss_tokens": 32,
     "model": {"layers": 1, "width": 16, "head_width": 8},
-    "hilbert": {"max_shift": 0.0}, "mesh": {"data": 1},
+    "head": "hilbert", "hilbert": {"max_shift": 0.0}, "mesh": {"data": 1},
 }  # fmt: skip
 
 

@@ -151,6 +151,12 @@ def test_a_frozen_head_stays_frozen(decay):
     chex.assert_trees_all_close(rest, run(body)[1], rtol=1e-5)
 
 
+def test_a_body_that_trains_nothing_leaves_the_head_to_train_alone():
+    head, rest, _ = run(hh.with_paced_head(optax.set_to_zero(), LR))
+    np.testing.assert_array_equal(head, run(hh.with_paced_head(optax.sgd(1), LR))[0])
+    assert not any(x.any() for x in jax.tree.leaves(rest))
+
+
 @pytest.mark.parametrize("factor", [0, 0.25])
 def test_a_learning_rate_that_is_set_in_the_state_reaches_the_head(factor):
     tx = hh.with_paced_head(optax.inject_hyperparams(optax.adamw)(LR, weight_decay=0.1), LR)
@@ -195,7 +201,6 @@ REFUSED = {
         "later stage",
     ),
     "rate of zero": (optax.adamw(0.0), "never moves"),
-    "nothing": (optax.set_to_zero(), "never moves"),
     "clip by entry": (optax.chain(optax.clip(1.0), ADAMW), "clips the gradient"),
     "clip by RMS": (optax.chain(optax.clip_by_block_rms(1.0), ADAMW), "clips the gradient"),
     "clip of the update": (optax.chain(optax.adam(SCHEDULE), CLIP), "step size"),

@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import jax
-import keras
 import numpy as np
 import optax
 import pytest
@@ -13,6 +12,7 @@ import reference as ref
 
 import hilbert_head as hh
 
+keras = pytest.importorskip("keras")
 V, D, LR = 96, 16, 0.01
 TOKENS = np.random.default_rng(0).integers(V, size=(32, 8)).astype(np.int32)
 TARGETS = TOKENS * 7 % V

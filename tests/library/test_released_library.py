@@ -115,8 +115,7 @@ def test_orbax_checkpoints_hold_the_same_jobs(release):
 @since_release_3
 @pytest.mark.parametrize("file", ["model.keras", "model.weights.h5"])
 def test_a_keras_file_goes_on_with_no_jump_in_its_loss(release, file, tmp_path):
-    import keras
-
+    keras = pytest.importorskip("keras")
     model, path = jobs.keras_model(), shutil.copy(release / file, tmp_path)
     if file == "model.keras":
         model = keras.saving.load_model(path)

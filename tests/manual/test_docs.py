@@ -181,7 +181,7 @@ def test_the_recipes_for_other_codebases_are_the_code_that_ran():
     scripts = "".join(path.read_text() for path in ROOT.glob("integrations/*.py"))
     assert [block in scripts for block in blocks(ROOT / "docs/codebases.md", "python")] == [
         True
-    ] * 5
+    ] * 4
 
 
 @pytest.mark.parametrize("model", [MODEL, BODY], ids=["untied", "tied"])

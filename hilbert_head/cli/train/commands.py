@@ -37,22 +37,19 @@ class Compare(Train):
     """By default all of them, or those of the comparison that resumes."""
 
 
-def _parse(kind: Any, name: str, args: list[str]) -> tuple[Any, Config]:
+def _parse(kind: Any, name: str, args: list[str], **defaults: Any) -> tuple[Any, Config]:
     """Flags override --config, or else a resumed run's config, or else the defaults."""
     early = argparse.ArgumentParser(f"hilbert-head {name}", add_help=False, allow_abbrev=False)
     early.add_argument("--config")
     early.add_argument("--out")
     early.add_argument("--resume", action="store_true")
     known, _ = early.parse_known_args(args)
-    stored = None
-    if known.resume and known.out:
+    source = known.config
+    if source is None and known.resume and known.out:
         out = run_folder.locate(known.out)
         runs = [out] if kind is Train else [out / head for head in get_args(HeadName)]
-        stored = next(filter(None, (run_folder.stored(run, "config.json") for run in runs)), None)
-    source = known.config or stored
-    # A job restarts by repeating its command, which may name no head. The default has changed.
-    own_head = {"head": configs.load(stored).head} if stored else {}
-    base = configs.load(source, **own_head) if source else Config()
+        source = next(filter(None, (run_folder.stored(run, "config.json") for run in runs)), None)
+    base = configs.load(source, **defaults) if source else Config()
     if not known.config:  # The stored addresses and rank were those of the old job's first host.
         base = replace(base, hosts=configs.Hosts())
     command = tyro.cli(kind, prog=f"hilbert-head {name}", args=args, default=kind(base))
@@ -68,6 +65,10 @@ def _parse(kind: Any, name: str, args: list[str]) -> tuple[Any, Config]:
 
 def train(args: list[str]) -> None:
     command, config = _parse(Train, "train", args)
+    out = run_folder.locate(config.out) if command.resume and config.out else None
+    if out and (stored := run_folder.stored(out, "config.json")):
+        # A job restarts by repeating its command. If that names no head, the run's own is meant.
+        command, config = _parse(Train, "train", args, head=configs.load(stored).head)
     result = loop.train(config, resume=command.resume)
     if jax.process_index() == 0:
         print(report.table(config, {config.head: result.records}))
