@@ -139,7 +139,7 @@ class Layout:
                 "optimizer for it, or use paced without center=True."
             )
         if isinstance(leaf.value, jax.core.Tracer) and not self.replicated:
-            sharding.raise_if_split(leaf.value, str(leaf))
+            sharding.raise_if_split(leaf.value, leaf)
         return Head(leaf.value, axis, size)
 
     def heads(self, tree: optax.Params) -> list[Head]:

@@ -149,18 +149,26 @@ class Rows:
         """The norm of each row. The squares of the entries must not overflow or underflow."""
         return safe_sqrt(jnp.sum(x * x, 1 - self.axis, keepdims=True))
 
-    def scaled_norms(self, x: Array) -> tuple[Array, Array]:
+    def scaled_norms(self, x: Array, *, bounded: bool = False) -> tuple[Array, Array]:
         """For rows of any size: a power of two for each, and the norms of `x` times those.
 
         The scale brings a row's largest entry near 1. Both are NaN for a row that is not finite.
+        If the norms are `bounded` by 4, one large scale suits all above 1e-31, and saves a pass.
         """
-        scale = unit_scale(magnitude(lax.stop_gradient(x)).max(1 - self.axis, keepdims=True))
+        if bounded:
+            scale = jnp.asarray(2.0**40, x.dtype)
+        else:
+            scale = unit_scale(magnitude(lax.stop_gradient(x)).max(1 - self.axis, keepdims=True))
         return scale, self.norms(x * scale)
 
     def true_norms(self, x: Array) -> Array:
         """The norm of each row, for rows of any size. It is NaN for a row that is not finite."""
         scale, norms = self.scaled_norms(x)
         return saturated(norms * reciprocal(scale))
+
+    def is_finite(self, x: Array) -> Array:
+        """Most rules find these norms anyway, so the compiler needs no further pass over `x`."""
+        return jnp.isfinite(self.peak(self.true_norms(self.mask(x))))
 
     def rms(self, values: Array) -> Array:
         """The root mean square of one value of any size for each row, without the padding."""

@@ -61,7 +61,7 @@ def square_spec(mesh: AbstractMesh, width: int) -> P:
     return P(tuple(a for a in square_axes_of(mesh, width) if a in mesh.explicit_axes) or None, None)
 
 
-def raise_if_split(x: Array, name: str) -> None:
+def raise_if_split(x: Array, name: object) -> None:
     """Raises if `x` may be one device's part of a head, inside `shard_map` or `pmap`."""
     manual = axes_of(mesh_of(x), AxisType.Manual)
     if manual and _varying_axes(lax.axis_index(manual)):  # This shard_map tracks them.

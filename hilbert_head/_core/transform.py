@@ -212,12 +212,13 @@ def _unless_finite(
     grad: Array, update: Array, new: Any, old: Any, rows: Rows, pace: Pace | None
 ) -> tuple[Array, Any]:
     """A gradient that is not finite makes the whole update NaN, and leaves the state as it was."""
-    # Most rules find these norms anyway, so the compiler needs no further pass over the head.
-    finite = jnp.isfinite(rows.peak(rows.true_norms(rows.mask(grad))))
+    finite = rows.is_finite(grad)
     advances, spoilt = finite, jnp.asarray(jnp.nan)
     if pace is not None:
         advances, spoilt = finite & ~pace.skipped, jnp.where(pace.rate == 0, 0, spoilt)
     kept = jax.tree.map(functools.partial(jnp.where, advances), new, old)
+    if hasattr(new, "momentum"):  # `update_momentum` has held it, which saves writing it twice.
+        kept = kept._replace(momentum=new.momentum)
     return jnp.where(finite, update, spoilt), kept
 
 

@@ -5,6 +5,7 @@ For any centre, the two largest distances from it sum to at least the diameter.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -50,13 +51,20 @@ def distances(x: Array, centre: Array, rows: Rows) -> Array:
 
 def outermost(x: Array, radii: Array, rows: Rows) -> Array:
     """The row with the largest radius, on whichever device it is."""
-    here = _largest(rows.mask(radii, -1), rows)[1]
+    radii = rows.mask(radii, -1)
+    if not rows.devices.axes:
+        return jnp.take(x, radii.argmax(keepdims=True), rows.axis)
+    here = _largest(radii, rows)[1]
     return rows.devices.sum(here.any() * jnp.take(x, here.argmax(keepdims=True), rows.axis))
+
+
+def _proven(radii: Array, rows: Rows) -> Array:
+    return two_largest(radii, rows) * (1 + norm_error(rows.width, radii.dtype))
 
 
 def ball_around(x: Array, centre: Array, rows: Rows) -> Ball:
     radii = distances(x, centre, rows)
-    return Ball(centre, radii, two_largest(radii, rows) * (1 + norm_error(rows.width, x.dtype)))
+    return Ball(centre, radii, _proven(radii, rows))
 
 
 def choose(condition: Array, ball: Ball, otherwise: Ball) -> Ball:
@@ -69,13 +77,15 @@ def tightest_ball(x: Array, rows: Rows) -> Ball:
     The origin suits unit rows, the mean suits a cloud with an offset, the midpoint of a far pair
     suits one with outliers, and a point between the last two suits a lopsided one.
     """
-    best = mean = ball_around(x, rows.mean(x), rows)
-    one_end = outermost(x, mean.radii, rows)
+    mean = rows.mean(x)
+    one_end = outermost(x, distances(x, mean, rows), rows)
     midpoint = (one_end + outermost(x, distances(x, one_end, rows), rows)) / 2
-    for centre in (jnp.zeros_like(midpoint), midpoint, (midpoint + mean.centre) / 2):
-        ball = ball_around(x, centre, rows)
-        best = choose(ball.bound < best.bound, ball, best)
-    return best
+    centres = [mean, jnp.zeros_like(mean), midpoint, (midpoint + mean) / 2]
+    # Judging all four at once takes a quarter of the kernels.
+    radii = jnp.stack([distances(x, centre, rows) for centre in centres])
+    bounds = jax.vmap(lambda each: _proven(each, rows))(radii)
+    best = bounds.argmin()
+    return Ball(jnp.stack(centres)[best], radii[best], bounds[best])
 
 
 def measuring_scale(x: Array, rows: Rows) -> Array:

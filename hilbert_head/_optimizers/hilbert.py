@@ -125,7 +125,7 @@ def _from_momentum(
     # Separation needs the tokens on the first axis, and a matmul's result is free to transpose.
     x, rows = rows.tokens_first(x)
     row_rms, fade = jnp.moveaxis(row_rms, axis, 0), jnp.moveaxis(fade, axis, 0)
-    divided, row_rms = RowRms(0.999, clip=3.0).divide(x, row_rms, count, rows)
+    divided, row_rms = RowRms(0.999, clip=3.0, bounded=True).divide(x, row_rms, count, rows)
     x = divided.multiplied_out(rows)
     # Separation shifts every row, so the rows that should rest are held back after it.
     x = fade * rows.mask(x + separation.shift(x, rows, max_shift, seed=0, count=count))
@@ -136,7 +136,9 @@ def _from_momentum(
 def _with_diameter(wanted: Array, x: Array, rows: Rows, *, center: Array | bool) -> Array:
     """Scales rows of moderate size to a diameter of at most |`wanted`|, and gives them its sign."""
     mean = mean_row(x, rows, center)
-    largest_norm = rows.max(bound.distances(x, mean, rows))
+    # The search for a ball measures from both of these centres too, so they cost no further pass.
+    from_mean, from_origin = (bound.distances(x, c, rows) for c in (rows.mean(x), jnp.zeros(())))
+    largest_norm = rows.max(jnp.where(center, from_mean, from_origin))
     # Where a shift that all rows share counts, they are held in a ball around the origin.
     around_origin = 2 * largest_norm * (1 + precision.norm_error(rows.width, x.dtype))
     diameter = jnp.where(center, bound.tightest_ball(x, rows).bound, around_origin)

@@ -44,6 +44,7 @@ def update_momentum(
     scale, norms = rows.scaled_norms(grad)
     newest = jnp.where(spikes.now, grad * scale * (allowed * reciprocal(norms)), (1 - beta) * grad)
     average = jnp.where(spikes.first, 0, beta) * previous + newest
+    average = jnp.where(rows.is_finite(grad), average, previous)
 
     # A row with no gradient moves in proportion to its momentum, once that has fallen below the
     # momentum of the rows that have one. If no row has one, none moves.

@@ -79,6 +79,7 @@ class RowRms(Rule[RowRmsState]):
     clip: Number | None = None
     fisher: bool = False
     relative_eps: Number = 0
+    bounded: bool = False  # As for `Rows.scaled_norms`.
 
     def init(self, head: Head) -> RowRmsState:
         return RowRmsState(zero_count(), head.zeros_per_row())
@@ -96,8 +97,8 @@ class RowRms(Rule[RowRmsState]):
 
         The state holds the bias-corrected root, as a mean square would overflow at norms of 1e19.
         """
-        x_masked, known = rows.mask(x), jnp.abs(row_rms)
-        newest = rows.true_norms(x_masked)
+        scale, norms = rows.scaled_norms(rows.mask(x), bounded=self.bounded)
+        newest, known = saturated(norms * reciprocal(scale)), jnp.abs(row_rms)
         if self.fisher:
             newest = _with_fisher_information(newest, rows)
         spikes = find_spikes(newest, known, count, rows)
@@ -112,7 +113,6 @@ class RowRms(Rule[RowRmsState]):
         row_rms = jnp.where(row_rms < 0, rows.mask(jnp.maximum(known, counted)), average)
 
         floored = _with_floor(jnp.where(spikes.now, newest, row_rms), self.relative_eps, rows)
-        scale, norms = rows.scaled_norms(x_masked)
         if self.clip is None:
             # A mean of squares is at least its newest term. That must also hold with the Fisher
             # information blended in, and where the RMS has underflowed or saturated.

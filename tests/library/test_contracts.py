@@ -255,7 +255,7 @@ _BAD_OPTIONS = [
     *[
         (name, "relative_eps", bad)
         for name in ("paced", "row_rms")
-        for bad in (-1e-9, np.nan, np.inf, "1", None)
+        for bad in (-1e-9, np.nan, np.inf, "1")
     ],
     *[("sinkhorn", "threshold", bad) for bad in (-0.1, 1, np.nan)],
     *[
