@@ -38,11 +38,8 @@ if __name__ == "__main__":
     def row(platform: str) -> list[object]:
         with emulation.as_on(platform):
             centred = _updates(hh.paced(1.0, center=True, vocab_axis=0), grads)
-            uncentred = _updates(hh.paced(1.0, center=False, vocab_axis=0), grads)
             iterated = _updates(hh.scale_by_newton_schulz(vocab_axis=0), grads[:1])
-        # Centring changes no distance, and two rows are at most twice the largest norm apart.
-        share = max(reference.lengths(x).max() for x in uncentred) / width**0.5
-        return [platform, _error(centred, paced), f"{share:.6f}", _error(iterated, orthogonal)]
+        return [platform, _error(centred, paced), _error(iterated, orthogonal)]
 
-    header = ["`paced`'s error", "Largest row norm / its limit", "Newton–Schulz's error"]
+    header = ["`paced`'s error", "Newton–Schulz's error"]
     table([f"{height} × {width}", *header], map(row, ("cpu", *emulation.ACCELERATORS)))

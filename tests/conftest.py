@@ -63,7 +63,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("mesh") and jax.default_backend() != "cpu":
+    if item.get_closest_marker("mesh") and reference.platform() != "cpu":
         pytest.skip("It needs the 8 simulated CPU devices.")
 
 

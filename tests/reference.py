@@ -21,6 +21,11 @@ def platform():
     return os.environ.get("TESTS_AS_ON") or jax.default_backend().replace("gpu", "cuda")
 
 
+def limit(on_cpu, on_gpu=5e-3):
+    """For the error of a result that a GPU takes from 16-bit products, whose roundoff is 5e-4."""
+    return on_cpu if platform() == "cpu" else max(on_cpu, on_gpu)
+
+
 def momentum():
     return np.load(DATA / "head_momentum_4096x64.npy")
 

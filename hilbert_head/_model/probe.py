@@ -4,6 +4,7 @@ This runs once for each optimizer and model. It never allocates the model or its
 parameters are traced as zeros, which the compiler then drops.
 """
 
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -113,7 +114,7 @@ class _Trial:
         """What the head's `update` is computed from, or the `rest` that a real step keeps."""
         _, own, others = self.outputs
         wanted = update, {x: rest and x in self.shared for x in own}, dict.fromkeys(others, rest)
-        used = dce_jaxpr(self.traced.jaxpr.replace(), jax.tree.leaves(wanted))[1]
+        used = dce_jaxpr(self.traced.jaxpr, jax.tree.leaves(wanted))[1]
         names = ["grad", "weights", *sorted(own)]
         return {name for name, x in zip(names, used[-len(names) :], strict=True) if x}
 
@@ -122,17 +123,20 @@ class _Trial:
         return [x for x in found if isinstance(x.value, classes)]
 
 
-def _compiled(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
-    """`function` on NumPy arrays. A traced hyperparameter has no value, so it gets one."""
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
+def _compiled(traced: Any, outputs: Any) -> Callable[..., Any]:
+    """A function that gives the first `outputs` of a trace, and computes nothing else."""
+    # An injected hyperparameter may be traced, and then has no value. Any will do.
     consts = [
         np.full(x.shape, 0.5 if jnp.issubdtype(x.dtype, jnp.floating) else 1, x.dtype)
         if isinstance(x, jax.core.Tracer)
         else x
-        for x in closed.consts
+        for x in traced.consts
     ]
-    run = jax.jit(lambda *args: jax.core.eval_jaxpr(closed.jaxpr, consts, *jax.tree.leaves(args)))
-    return lambda *args: jax.tree.unflatten(jax.tree.structure(shapes), run(*args))
+    leaves, structure = jax.tree.flatten(outputs)
+    wanted = [i < len(leaves) for i in range(len(traced.out_avals))]
+    jaxpr = dce_jaxpr(traced.jaxpr, wanted, instantiate=True)[0]
+    run = jax.jit(lambda *args: jax.core.eval_jaxpr(jaxpr, consts, *jax.tree.leaves(args)))
+    return lambda *args: jax.tree.unflatten(structure, run(*args))
 
 
 class _Experiment:
@@ -140,8 +144,8 @@ class _Experiment:
 
     def __init__(self, trial: _Trial) -> None:
         self.trial, zeros = trial, np.zeros(trial.shape, "float32")
-        self._fresh = _compiled(trial.fresh, zeros)
-        self._step = _compiled(lambda *x: trial.step(*x)[:2], zeros, zeros, self._fresh(zeros))
+        self._fresh = _compiled(*jax.make_jaxpr(trial.fresh, return_shape=True)(zeros))
+        self._step = _compiled(trial.traced, trial.outputs[:2])
 
     def _matrix(self, entries: dict) -> np.ndarray:
         found = np.zeros(self.trial.shape, "float32")
@@ -194,7 +198,10 @@ def _trials(body: Any, params: optax.Params, head: Leaf) -> list[_Trial]:
     # A partition may have no group for the real head, if it was written to be wrapped.
     if isinstance(real, _Trial) and min(head.shape) > 4 and behaviour(real) != behaviour(small):
         return [real, real]
-    return [small, _Trial(body, params, head, stand_in.SHAPES[1])]
+    large = _Trial(body, params, head, stand_in.SHAPES[1])
+    if any(small.outputs[1][x].shape != large.outputs[1][x].shape for x in small.shared):
+        _refuse("it keeps the state of all parameters in one array")
+    return [small, large]
 
 
 def _check_structure(trial: _Trial) -> None:
@@ -243,6 +250,21 @@ def _check_rate(run: _Experiment, rates: list[float], learning_rate: optax.Sched
                 _refuse(f"a later stage scales its step to {rate:.3g}, and the head's is {own:.3g}")
 
 
+def _check_rhythm(run: _Experiment) -> bool:
+    """Whether the head moves in a run's first steps. The stand-in must move on the same ones."""
+    state: Arrays = {}
+    moves = []
+    for step in range(32):
+        shared = {path: x for path, x in state.items() if path in run.trial.shared}
+        shown, state = (run(step, {PACE: 2.0**-10}, {}, x) for x in (shared, state))
+        moves.append(bool(state[""][PACE]))
+        if moves[-1] != bool(shown[""][PACE]):
+            _refuse("whether it moves the head depends on the head's earlier gradients")
+    if sum(now and not before for before, now in itertools.pairwise(moves)) > 2:
+        _refuse("it updates only every few steps")
+    return any(moves)
+
+
 def _moment(run: _Experiment, step: int) -> tuple[str | None, int]:
     once, twice = (run(step, {PACE: scale * PULSE}, {}) for scale in (1, 2))
     slots = [x for x in run.trial.slots if once[x].shape == run.trial.shape]
@@ -289,14 +311,9 @@ def _probe(
 
     # A gradient of this size is far above Adam's ε, and below any clip.
     rates = [abs(float(small(step, {PACE: 2.0**-10}, {})[""][PACE])) for step in _STEPS]
-    state, moved = None, ""
-    for step in range(32):
-        state = small(step, {PACE: 2.0**-10}, {}, state)
-        moved += "1" if state[""][PACE] else "0"
-    if moved.count("01") > 2:
-        _refuse("it updates only every few steps")
+    moved = _check_rhythm(small)
     # A mask that stops the head is meant to. An optimizer that moves nothing at all is a mistake.
-    idle = not (any(rates) or "1" in moved or trial.nodes(optax.MaskedState))
+    idle = not (any(rates) or moved or trial.nodes(optax.MaskedState))
     own = [learning_rate(jnp.int32(step)) for step in _STEPS] if idle else []
     if any(not isinstance(x, jax.core.Tracer) and x for x in own):
         _refuse(

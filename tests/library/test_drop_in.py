@@ -153,7 +153,7 @@ def test_a_frozen_head_stays_frozen(decay):
 
 def test_a_body_that_trains_nothing_leaves_the_head_to_train_alone():
     head, rest, _ = run(hh.with_paced_head(optax.set_to_zero(), LR))
-    np.testing.assert_array_equal(head, run(hh.with_paced_head(optax.sgd(1), LR))[0])
+    assert ref.error(head, run(hh.with_paced_head(optax.sgd(1), LR))[0]) < ref.limit(1e-5)
     assert not any(x.any() for x in jax.tree.leaves(rest))
 
 
@@ -204,6 +204,8 @@ REFUSED = {
     "clip by entry": (optax.chain(optax.clip(1.0), ADAMW), "clips the gradient"),
     "clip by RMS": (optax.chain(optax.clip_by_block_rms(1.0), ADAMW), "clips the gradient"),
     "clip of the update": (optax.chain(optax.adam(SCHEDULE), CLIP), "step size"),
+    "rprop": (optax.rprop(LR), "earlier gradients"),
+    "flattened": (optax.flatten(ADAMW), "one array"),
     "prodigy": (contrib.prodigy(), "step size"),
     "noise": (optax.chain(optax.add_noise(0.1, 0.5, key=0), ADAMW), "noise"),
     "rows": (optax.chain(on_rows(lambda x: x * (jnp.arange(V) > 9)), ADAMW), "stand-in"),

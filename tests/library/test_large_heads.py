@@ -36,7 +36,9 @@ def once(name, x, axis):
     ],
 )
 def test_updates_agree_with_float64(name, exact, axis):
-    assert ref.error(once(name, head(), axis), exact(head())) < (3e-4 if "newton" in name else 5e-5)
+    assert ref.error(once(name, head(), axis), exact(head())) < ref.limit(
+        3e-4 if "newton" in name else 5e-5
+    )
 
 
 @both_axes
@@ -59,4 +61,6 @@ def test_the_derivative():
 def test_on_a_mesh_of_one_device(kind):
     mesh = jax.make_mesh((1,), ("data",), (kind,), devices=jax.devices()[:1])
     x = jax.device_put(head(), NamedSharding(mesh, P("data")))
-    assert ref.error(ref.once(make("paced", vocab_axis=0), x), ref.paced([head()], 0.1)[0]) < 5e-5
+    assert ref.error(
+        ref.once(make("paced", vocab_axis=0), x), ref.paced([head()], 0.1)[0]
+    ) < ref.limit(5e-5)

@@ -101,6 +101,7 @@ _LARGE = {
 
 
 @pytest.mark.parametrize("name", _LARGE)
+@pytest.mark.skipif(ref.platform() != "cpu", reason="The limits are those of a CPU's program.")
 def test_memory_is_a_few_copies_of_the_input(name):
     x = jax.ShapeDtypeStruct((100_003, 64), "float32")
     memory = jax.jit(_LARGE[name]).lower(x).compile().memory_analysis()

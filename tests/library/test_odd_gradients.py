@@ -95,7 +95,9 @@ def test_late_in_a_run_the_running_rms_reaches_a_lasting_rise():
 def test_spikes_match_float64(name):
     grads = scaled(1e5, [0, 5])
     grads[9, 20] *= 1e6
-    assert max(map(ref.error, updates(name, grads), getattr(ref, name)(grads[:14], 0.1))) < 1e-4
+    assert max(
+        map(ref.error, updates(name, grads), getattr(ref, name)(grads[:14], 0.1))
+    ) < ref.limit(1e-4)
 
 
 @each_optimizer

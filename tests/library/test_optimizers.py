@@ -73,7 +73,9 @@ def test_hilbert_without_separation_matches_float64(real):
         mean_square = 0.999 * mean_square + 0.001 * ref.lengths(x) ** 2
         x = x / np.sqrt(mean_square / (1 - 0.999**t)) / 3
         x = -ref.centre(x / np.maximum(ref.lengths(x), 1))
-        assert ref.error(step / np.linalg.norm(step), x / np.linalg.norm(x)) < 4e-3
+        assert ref.error(step / np.linalg.norm(step), x / np.linalg.norm(x)) < ref.limit(
+            4e-3, on_gpu=0.03
+        )
 
 
 def test_hilbert_uses_most_of_its_allowance(real):

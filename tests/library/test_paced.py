@@ -39,7 +39,7 @@ def test_running_gram_matches_float64(real, axis, options):
     found = [
         np.moveaxis(x, axis, 0) for x in ref.steps(tx, [np.moveaxis(g, 0, axis) for g in grads])
     ]
-    assert max(errors(found, ref.running_gram(grads, **options))) < 2e-4
+    assert max(errors(found, ref.running_gram(grads, **options))) < ref.limit(2e-4, on_gpu=0.02)
 
 
 @pytest.mark.slow(but="noise 0-0|noise 1-1")
@@ -49,13 +49,15 @@ def test_a_real_width_from_low_rank_to_full(axis, noise):
     x = ref.unit(np.concatenate(np.split(ref.widened(2048), 4, axis=1)))
     x = (x + noise * ref.gaussian(*x.shape) * np.geomspace(1, 0.01, 512)).astype(np.float32)
     found = ref.once(hh.scale_by_running_gram(vocab_axis=axis), np.moveaxis(x, 0, axis))
-    assert ref.error(np.moveaxis(found, axis, 0), next(ref.running_gram([x]))) < 2e-4
+    assert ref.error(np.moveaxis(found, axis, 0), next(ref.running_gram([x]))) < ref.limit(2e-4)
 
 
 @pytest.mark.parametrize("damping", [1e-9, 1e-3, 1e3])
 def test_any_damping_is_stable_on_rank_one(damping):
     x = np.outer(ref.gpt2()[:, 0], ref.gpt2()[0])
-    assert ref.error(ref.once(hh.scale_by_running_gram(damping=damping, **AXIS), x), x) < 0.05
+    assert ref.error(ref.once(hh.scale_by_running_gram(damping=damping, **AXIS), x), x) < ref.limit(
+        0.05, on_gpu=0.25
+    )
 
 
 @pytest.mark.parametrize(
@@ -64,7 +66,7 @@ def test_any_damping_is_stable_on_rank_one(damping):
 def test_paced_matches_float64(real, options):
     grads = ref.bursts(real, 18)
     found = ref.steps(hh.paced(0.01, **options, **AXIS), grads)
-    assert max(errors(found, ref.paced(grads, 0.01, **options))) < 3e-5
+    assert max(errors(found, ref.paced(grads, 0.01, **options))) < ref.limit(3e-5)
 
 
 @pytest.mark.slow(but="gpt2-True")
@@ -80,7 +82,7 @@ def test_paced_is_the_chain_of_its_pieces(real, carry, clip):
     )
     grads = ref.bursts(real, 18)
     found = ref.steps(hh.paced(0.01, carry=carry, center=True, **AXIS), grads)
-    assert max(errors(found, ref.steps(chain, grads))) < 2e-4
+    assert max(errors(found, ref.steps(chain, grads))) < ref.limit(2e-4)
 
 
 @functools.partial(jax.jit, static_argnames=("carry", "vocab_size"))
@@ -232,7 +234,7 @@ def test_under_vmap_only_a_due_step_refreshes():
 def test_a_softmaxs_gradients_at_a_real_width_match_float64(axis):
     grads = ref.softmax_gradients(4, tokens=2048, width=768)
     found = ref.steps(hh.paced(0.01, vocab_axis=axis), np.moveaxis(grads, 1, 1 + axis))
-    assert max(errors(np.moveaxis(found, 1 + axis, 1), ref.paced(grads, 0.01))) < 1e-4
+    assert max(errors(np.moveaxis(found, 1 + axis, 1), ref.paced(grads, 0.01))) < ref.limit(1e-4)
 
 
 def test_tokens_that_never_occur_move_far_less_than_under_adam():

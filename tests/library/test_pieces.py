@@ -27,7 +27,9 @@ def test_centring_does_not_swamp_rare_rows_with_residue(dtype):
 def test_newton_schulz(real, steps, axis):
     tx = hh.scale_by_newton_schulz(steps, vocab_axis=axis)
     found = ref.once(tx, np.moveaxis(real, 0, axis))
-    assert ref.error(np.moveaxis(found, axis, 0), ref.newton_schulz(real, steps)) < 4e-3
+    assert ref.error(np.moveaxis(found, axis, 0), ref.newton_schulz(real, steps)) < ref.limit(
+        4e-3, on_gpu=0.01
+    )
 
 
 @pytest.mark.parametrize("axis", [0, 1])

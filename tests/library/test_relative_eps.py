@@ -29,7 +29,9 @@ def test_row_rms_matches_float64(real, relative_eps):
 def test_paced_matches_float64(real, options):
     grads = ref.bursts(real, 18)
     found = ref.steps(hh.paced(0.01, relative_eps=1, **options, **AXIS), grads)
-    assert max(map(ref.error, found, ref.paced(grads, 0.01, relative_eps=1, **options))) < 1e-4
+    assert max(
+        map(ref.error, found, ref.paced(grads, 0.01, relative_eps=1, **options))
+    ) < ref.limit(1e-4)
 
 
 @pytest.mark.slow
@@ -66,7 +68,7 @@ def test_zero_changes_nothing_even_if_traced_and_the_state_is_the_same():
 def test_the_gradients_scale_has_no_effect(scale):
     tx, grads = hh.paced(0.1, relative_eps=1, **AXIS), ref.bursts(ref.small(), 3)
     found = ref.steps(tx, [grad * np.float32(scale) for grad in grads])
-    assert max(map(ref.error, found, ref.steps(tx, grads))) < 1e-4
+    assert max(map(ref.error, found, ref.steps(tx, grads))) < ref.limit(1e-4)
 
 
 @jax.jit
