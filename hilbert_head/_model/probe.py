@@ -1,12 +1,10 @@
 """Tries the user's optimizer on a stand-in for the head, and refuses what that cannot carry over.
 
-This runs once for each optimizer and model. It never allocates the model or its state: the other
-parameters are traced as zeros, which the compiler then drops.
+This runs once for each optimizer and model.
 """
 
 import itertools
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,13 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.interpreters.partial_eval import dce_jaxpr
 
 from hilbert_head._core.leaves import Leaf, named_leaves, path_of
 from hilbert_head._model import stand_in
 from hilbert_head._model.stand_in import DECAY, FAULT, NORM, PACE, PULSE
-
-Arrays = dict[str, Any]  # By their paths in the optimizer's state.
+from hilbert_head._model.trial import Arrays, Experiment, Trial
 
 # The first steps of a run, and then later ones, since a warm-up or a schedule can hide anything.
 _STEPS = [*range(32), *(2**n for n in range(5, 21))]
@@ -58,114 +54,6 @@ class Treatment(NamedTuple):
     alone: bool = False
 
 
-class _Trial:
-    """The optimizer as a function of one head alone, of any shape."""
-
-    def __init__(self, body: Any, params: optax.Params, head: Leaf, shape: tuple[int, ...]) -> None:
-        self.body, self.head, self.shape, self.extra = body, head, shape, dict[str, float]()
-        self.params = stand_in.replaced(params, {head.path: jax.ShapeDtypeStruct(shape, "float32")})
-        self.layout = jax.eval_shape(body.init, self.params)
-        owners = stand_in.owners(self.layout, {x.path for x in named_leaves(params)})
-        self.slots = [path for path, x in owners.items() if x and x[0] == head.path]
-        self.shared = [path for path, x in owners.items() if x is None]
-        # A schedule counts steps, and unlike Adam it keeps nothing for each parameter.
-        counts = [path for path in self.shared if path.split("/")[-1] == "count"]
-        self.clocks = [x for x in counts if not self.has_slots(x.removesuffix("count"))]
-        self.traced, self.outputs = self._trace()
-
-    def has_slots(self, prefix: str) -> bool:
-        return any(path.startswith(prefix) for path in self.slots)
-
-    def _tree(self, head: Any) -> optax.Params:
-        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self.params)
-        return stand_in.replaced(zeros, {self.head.path: head})
-
-    def _own(self, state: optax.OptState) -> Arrays:
-        arrays = {x.path: x.value for x in named_leaves(state)}
-        return {path: arrays[path] for path in self.slots + self.shared}
-
-    def fresh(self, weights: Any) -> Arrays:
-        return self._own(self.body.init(self._tree(weights)))
-
-    def step(self, grad: Any, weights: Any, own: Arrays) -> tuple[Any, Arrays, Any]:
-        """The head's update, the new state, and the other parameters' updates."""
-        state = stand_in.replaced(self.body.init(self._tree(weights)), own)
-        updates, state = self.body.update(
-            self._tree(grad), state, self._tree(weights), **self.extra
-        )
-        by_path = {x.path: x.value for x in named_leaves(updates)}
-        return by_path.pop(self.head.path), self._own(state), by_path
-
-    def _trace(self) -> tuple[Any, Any]:
-        array = jax.ShapeDtypeStruct(self.shape, "float32")
-        try:
-            trace = jax.make_jaxpr(self.step, return_shape=True)
-            return trace(array, array, self._own(self.layout))
-        except (TypeError, KeyError, ValueError) as error:
-            # An optimizer may need more keywords, such as the loss, and only its error names them.
-            wanted = re.findall(r"(?:^|keyword-only arguments?: )'(\w+)'", str(error))
-            wanted += re.findall(r"\bloss\b", str(error).lower())
-            if not wanted or wanted[0] in self.extra:
-                raise
-            self.extra[wanted[0]] = 1.0
-            return self._trace()
-
-    def inputs_of(self, *, update: bool = False, rest: bool = False) -> set[str]:
-        """What the head's `update` is computed from, or the `rest` that a real step keeps."""
-        _, own, others = self.outputs
-        wanted = update, {x: rest and x in self.shared for x in own}, dict.fromkeys(others, rest)
-        used = dce_jaxpr(self.traced.jaxpr, jax.tree.leaves(wanted))[1]
-        names = ["grad", "weights", *sorted(own)]
-        return {name for name, x in zip(names, used[-len(names) :], strict=True) if x}
-
-    def nodes(self, *classes: type) -> list[Leaf]:
-        found = named_leaves(self.layout, lambda node: isinstance(node, classes))
-        return [x for x in found if isinstance(x.value, classes)]
-
-
-def _compiled(traced: Any, outputs: Any) -> Callable[..., Any]:
-    """A function that gives the first `outputs` of a trace, and computes nothing else."""
-    # An injected hyperparameter may be traced, and then has no value. Any will do.
-    consts = [
-        np.full(x.shape, 0.5 if jnp.issubdtype(x.dtype, jnp.floating) else 1, x.dtype)
-        if isinstance(x, jax.core.Tracer)
-        else x
-        for x in traced.consts
-    ]
-    leaves, structure = jax.tree.flatten(outputs)
-    wanted = [i < len(leaves) for i in range(len(traced.out_avals))]
-    jaxpr = dce_jaxpr(traced.jaxpr, wanted, instantiate=True)[0]
-    run = jax.jit(lambda *args: jax.core.eval_jaxpr(jaxpr, consts, *jax.tree.leaves(args)))
-    return lambda *args: jax.tree.unflatten(structure, run(*args))
-
-
-class _Experiment:
-    """Runs a `_Trial`, on matrices that are given by their entries."""
-
-    def __init__(self, trial: _Trial) -> None:
-        self.trial, zeros = trial, np.zeros(trial.shape, "float32")
-        self._fresh = _compiled(*jax.make_jaxpr(trial.fresh, return_shape=True)(zeros))
-        self._step = _compiled(trial.traced, trial.outputs[:2])
-
-    def _matrix(self, entries: dict) -> np.ndarray:
-        found = np.zeros(self.trial.shape, "float32")
-        for index, value in entries.items():
-            found[index] = value
-        return found
-
-    def __call__(self, step: int, grad: dict, weights: dict, state: Arrays | None = None) -> Arrays:
-        """The state after one step, with the update under "". Any schedule is read at `step`."""
-        fresh, clocks = self._fresh(self._matrix(weights)), self.trial.clocks
-        state = {path: (state or fresh).get(path, x) for path, x in fresh.items()}
-        state |= dict.fromkeys(clocks, np.int32(step))
-        update, state = self._step(self._matrix(grad), self._matrix(weights), state)
-        return jax.tree.map(_on_host, state | {"": update})
-
-
-def _on_host(x: jax.Array) -> Any:
-    return x if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else np.asarray(x)
-
-
 def _close(found: Any, wanted: Any) -> bool:
     """With room for a state in bfloat16."""
     return bool(np.allclose(np.float64(found), np.float64(wanted), rtol=0.03, atol=0))
@@ -175,16 +63,16 @@ def _refuse(problem: str, remedy: str = _OUTSIDE) -> NoReturn:
     raise ValueError(f"with_paced_head cannot do for the head what body does: {problem}. {remedy}")
 
 
-def _trials(body: Any, params: optax.Params, head: Leaf) -> list[_Trial]:
+def _trials(body: Any, params: optax.Params, head: Leaf) -> list[Trial]:
     """Two sizes of stand-in. Both are the head's own if the optimizer tells the sizes apart."""
 
-    def attempt(shape: tuple[int, ...]) -> _Trial | Exception:
+    def attempt(shape: tuple[int, ...]) -> Trial | Exception:
         try:
-            return _Trial(body, params, head, shape)
+            return Trial(body, params, head, shape)
         except Exception as error:  # The user's code may raise anything.
             return error
 
-    def behaviour(trial: _Trial) -> tuple:
+    def behaviour(trial: Trial) -> tuple:
         return trial.slots, trial.inputs_of(update=True) & {"grad", "weights"}
 
     real, small = attempt(head.shape), attempt(stand_in.SHAPES[0])
@@ -196,15 +84,15 @@ def _trials(body: Any, params: optax.Params, head: Leaf) -> list[_Trial]:
     if small.outputs[0].shape != small.shape:
         _refuse("it treats the head's rows differently")
     # A partition may have no group for the real head, if it was written to be wrapped.
-    if isinstance(real, _Trial) and min(head.shape) > 4 and behaviour(real) != behaviour(small):
+    if isinstance(real, Trial) and min(head.shape) > 4 and behaviour(real) != behaviour(small):
         return [real, real]
-    large = _Trial(body, params, head, stand_in.SHAPES[1])
+    large = Trial(body, params, head, stand_in.SHAPES[1])
     if any(small.outputs[1][x].shape != large.outputs[1][x].shape for x in small.shared):
         _refuse("it keeps the state of all parameters in one array")
     return [small, large]
 
 
-def _check_structure(trial: _Trial) -> None:
+def _check_structure(trial: Trial) -> None:
     if trial.nodes(optax.MultiStepsState, optax.ApplyEvery):
         _refuse("it accumulates gradients", "Write optax.MultiSteps(with_paced_head(...), steps).")
     if trial.inputs_of(rest=True).intersection(trial.slots):
@@ -213,7 +101,7 @@ def _check_structure(trial: _Trial) -> None:
         _refuse(f"it scales its updates by the argument {rates[0]}")
 
 
-def _check_decay(small: _Experiment, large: _Experiment) -> None:
+def _check_decay(small: Experiment, large: Experiment) -> None:
     """An entry with no gradient must shrink by its weight times the stand-in's reading."""
     state: Arrays = {}
     weights = {DECAY: 1.0, FAULT: -3.0, NORM: 2.0}
@@ -228,7 +116,7 @@ def _check_decay(small: _Experiment, large: _Experiment) -> None:
             )
 
 
-def _check_rate(run: _Experiment, rates: list[float], learning_rate: optax.Schedule) -> None:
+def _check_rate(run: Experiment, rates: list[float], learning_rate: optax.Schedule) -> None:
     """The head has a learning rate of its own, so a stage after a whole optimizer would be lost."""
 
     def has_later_stage(keys: tuple[Any, ...], node: Any) -> bool:
@@ -250,7 +138,7 @@ def _check_rate(run: _Experiment, rates: list[float], learning_rate: optax.Sched
                 _refuse(f"a later stage scales its step to {rate:.3g}, and the head's is {own:.3g}")
 
 
-def _check_rhythm(run: _Experiment) -> bool:
+def _check_rhythm(run: Experiment) -> bool:
     """Whether the head moves in a run's first steps. The stand-in must move on the same ones."""
     state: Arrays = {}
     moves = []
@@ -265,7 +153,7 @@ def _check_rhythm(run: _Experiment) -> bool:
     return any(moves)
 
 
-def _moment(run: _Experiment, step: int) -> tuple[str | None, int]:
+def _moment(run: Experiment, step: int) -> tuple[str | None, int]:
     once, twice = (run(step, {PACE: scale * PULSE}, {}) for scale in (1, 2))
     slots = [x for x in run.trial.slots if once[x].shape == run.trial.shape]
     for path, power in ((path, power) for path in [*slots, ""] for power in (1, 2)):
@@ -274,7 +162,7 @@ def _moment(run: _Experiment, step: int) -> tuple[str | None, int]:
     return None, 1
 
 
-def _clips(small: _Experiment, large: _Experiment, step: int, moment: str, power: int) -> bool:
+def _clips(small: Experiment, large: Experiment, step: int, moment: str, power: int) -> bool:
     """Whether a large gradient is scaled down. It raises unless that goes by the norm alone."""
     factors = []
     for run in (small, large):
@@ -287,7 +175,7 @@ def _clips(small: _Experiment, large: _Experiment, step: int, moment: str, power
     return not _close(factors[0], 1)
 
 
-def _rates(trial: _Trial) -> list[str]:
+def _rates(trial: Trial) -> list[str]:
     """The learning rates in the state, and what decides their next change, as on a plateau."""
     leaves = [x for x in named_leaves(trial.layout) if x.path in trial.shared and x.shape == ()]
     scalars = [x for x in leaves if jnp.issubdtype(x.value.dtype, jnp.floating)]
@@ -305,7 +193,7 @@ def _probe(
     if not inputs and trial.layout == optax.EmptyState():
         return Treatment(trial.shape, alone=True)
     _check_structure(trial)
-    small, large = map(_Experiment, trials)
+    small, large = map(Experiment, trials)
     if any(small(step, {}, {})[""].any() for step in _STEPS):
         _refuse("it adds noise")
 
