@@ -149,16 +149,16 @@ class Rows:
         """The norm of each row. The squares of the entries must not overflow or underflow."""
         return safe_sqrt(jnp.sum(x * x, 1 - self.axis, keepdims=True))
 
-    def scaled_norms(self, x: Array, *, bounded: bool = False) -> tuple[Array, Array]:
+    def largest_entries(self, x: Array) -> Array:
+        return magnitude(lax.stop_gradient(x)).max(1 - self.axis, keepdims=True)
+
+    def scaled_norms(self, x: Array, sizes: Array | None = None) -> tuple[Array, Array]:
         """For rows of any size: a power of two for each, and the norms of `x` times those.
 
         The scale brings a row's largest entry near 1. Both are NaN for a row that is not finite.
-        If the norms are `bounded` by 4, one large scale suits all above 1e-31, and saves a pass.
+        Knowing the rows' `sizes` to within a few orders of magnitude saves a pass over `x`.
         """
-        if bounded:
-            scale = jnp.asarray(2.0**40, x.dtype)
-        else:
-            scale = unit_scale(magnitude(lax.stop_gradient(x)).max(1 - self.axis, keepdims=True))
+        scale = unit_scale(self.largest_entries(x) if sizes is None else sizes)
         return scale, self.norms(x * scale)
 
     def true_norms(self, x: Array) -> Array:

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from hilbert_head._core import options, precision
 from hilbert_head._core.leaves import Head, Layout
+from hilbert_head._core.numerics import unit_scale
 from hilbert_head._core.rows import Rows
 from hilbert_head._core.sharding import Split, by_token
 from hilbert_head._core.transform import Number, Rule, Transformation, as_transformation, zero_count
@@ -121,11 +122,14 @@ def _from_momentum(
     max_shift: Array | float,
     center: Array | bool,
 ) -> tuple[Array, Array]:
+    # Newton–Schulz roughly keeps the rows' relative sizes, and brings the largest near 1.
+    sizes = rows.largest_entries(rows.mask(momentum))
+    sizes *= unit_scale(rows.max(sizes))
     x, axis = newton_schulz(momentum, rows, steps=5), rows.axis
     # Separation needs the tokens on the first axis, and a matmul's result is free to transpose.
     x, rows = rows.tokens_first(x)
-    row_rms, fade = jnp.moveaxis(row_rms, axis, 0), jnp.moveaxis(fade, axis, 0)
-    divided, row_rms = RowRms(0.999, clip=3.0, bounded=True).divide(x, row_rms, count, rows)
+    row_rms, fade, sizes = (jnp.moveaxis(y, axis, 0) for y in (row_rms, fade, sizes))
+    divided, row_rms = RowRms(0.999, clip=3.0).divide(x, row_rms, count, rows, sizes)
     x = divided.multiplied_out(rows)
     # Separation shifts every row, so the rows that should rest are held back after it.
     x = fade * rows.mask(x + separation.shift(x, rows, max_shift, seed=0, count=count))

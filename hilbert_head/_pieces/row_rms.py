@@ -79,7 +79,6 @@ class RowRms(Rule[RowRmsState]):
     clip: Number | None = None
     fisher: bool = False
     relative_eps: Number = 0
-    bounded: bool = False  # As for `Rows.scaled_norms`.
 
     def init(self, head: Head) -> RowRmsState:
         return RowRmsState(zero_count(), head.zeros_per_row())
@@ -91,13 +90,13 @@ class RowRms(Rule[RowRmsState]):
         return x.multiplied_out(rows), state._replace(row_rms=row_rms)
 
     def divide(
-        self, x: Array, row_rms: Array, count: Array, rows: Rows
+        self, x: Array, row_rms: Array, count: Array, rows: Rows, sizes: Array | None = None
     ) -> tuple[ScaledRows, Array]:
-        """The divided rows, and their new RMS.
+        """The divided rows, and their new RMS. `sizes` is for `Rows.scaled_norms`.
 
         The state holds the bias-corrected root, as a mean square would overflow at norms of 1e19.
         """
-        scale, norms = rows.scaled_norms(rows.mask(x), bounded=self.bounded)
+        scale, norms = rows.scaled_norms(rows.mask(x), sizes)
         newest, known = saturated(norms * reciprocal(scale)), jnp.abs(row_rms)
         if self.fisher:
             newest = _with_fisher_information(newest, rows)
