@@ -124,7 +124,7 @@ def _from_momentum(
 ) -> tuple[Array, Array]:
     # Newton–Schulz roughly keeps the rows' relative sizes, and brings the largest near 1.
     sizes = rows.largest_entries(rows.mask(momentum))
-    sizes *= unit_scale(rows.max(sizes))
+    sizes *= unit_scale(rows.peak(sizes))
     x, axis = newton_schulz(momentum, rows, steps=5), rows.axis
     # Separation needs the tokens on the first axis, and a matmul's result is free to transpose.
     x, rows = rows.tokens_first(x)

@@ -69,7 +69,7 @@ class _NewtonSchulz(StatelessRule):
 
 def newton_schulz(x: Array, rows: Rows, *, steps: Array | int) -> Array:
     """Divides by the Frobenius norm and iterates `steps` times. Call it inside `by_token`."""
-    peak = rows.max(rows.largest_entries(rows.mask(x)))  # `hilbert` needs those too.
+    peak = rows.peak(rows.largest_entries(rows.mask(x)))  # `hilbert` needs those too.
     # A momentum that has decayed to the edge of underflow holds only rounding, and counts as zero.
     scale = unit_scale(peak) * (peak > 16 * jnp.finfo(x.dtype).tiny)
     rounds, first = divmod(steps - 1, _STEPS_PER_GRAM)
