@@ -68,7 +68,7 @@ def check(sizes: Sizes) -> Iterator[Row]:
     for height, width in sizes.heads:
         for dtype in ("float32", "bfloat16"):
             done = _python("-m", "hilbert_head.check", str(height), str(width), "--dtype", dtype)
-            times = re.findall(r"^\| (\S+) \| ([\d.e+-]+) \|", done.stdout, re.MULTILINE)
+            times = re.findall(r"^\| (\S+) \| (\d[\d.e+-]*) \|", done.stdout, re.MULTILINE)
             failed = re.findall(r"^\| (.*?) \| (.*?) \|.*FAILED", done.stdout, re.MULTILINE)
             figures = [f"{name} {ms} ms" for name, ms in times]
             figures += [f"FAILED: {name}, {measure}" for name, measure in failed]

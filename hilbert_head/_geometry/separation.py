@@ -26,6 +26,7 @@ from hilbert_head._core.rows import Devices, Rows
 from hilbert_head._geometry import ascent, bound, pairs, spherical_code
 from hilbert_head._geometry.tiles import tiles
 
+LARGEST_SHIFT = 1e12  # The squares of much longer shifts would overflow.
 EXACT_STEPS = 30
 FREE_STEPS = 2000
 GROUP = 64  # In linear time, a row meets this many others.

@@ -73,7 +73,7 @@ def hilbert(
     """
     options.schedule("learning_rate", learning_rate)
     options.number("beta", beta, below=1)
-    options.number("max_shift", max_shift)
+    options.number("max_shift", max_shift, below=separation.LARGEST_SHIFT)
     center = options.optional_flag("center", center)
     rule = _Hilbert(beta, max_shift, center, options.float_dtype("mu_dtype", mu_dtype))
     layout = Layout(vocab_axis, vocab_size, replicated, centres=center is True)

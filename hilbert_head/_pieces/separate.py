@@ -50,7 +50,7 @@ def separate_rows(
         >>> bool(hh.closest_pair(apart, vocab_axis=0).distance > 0.5)
         True
     """
-    options.number("max_shift", max_shift)
+    options.number("max_shift", max_shift, below=separation.LARGEST_SHIFT)
     options.flag("exact", exact)
     options.number("seed", seed, below=2**31, integer=True)
     rule = _Separate(max_shift, exact, jnp.asarray(seed))

@@ -53,11 +53,16 @@ def cost(tx: optax.GradientTransformation, grad: Array) -> Cost:
     grads, params = {"kernel": grad}, {"kernel": jnp.zeros_like(grad)}
     jitted, carried = jax.jit(step, donate_argnums=(0, 1)), (params, tx.init(params))
 
+    # Simulated CPU devices share a few threads, and can deadlock in a long queue of collectives.
+    simulated = jax.default_backend() == "cpu" and len(grad.devices()) > 1
+
     def run(steps: int = STEPS) -> float:
         nonlocal carried
         start = time.perf_counter()
         for _ in range(steps):
             carried = jitted(*carried, grads)
+            if simulated:
+                jax.block_until_ready(carried)
         jax.block_until_ready(carried)
         return time.perf_counter() - start
 

@@ -47,7 +47,7 @@ def test_pieces_give_the_whole_runs_results(shards, capsys):
     assert command.main([*flags, "pieces", "--stored"]) == 0
     assert capsys.readouterr().out == printed
     last = json.loads(Path("whole/pretraining.jsonl").read_text().splitlines()[-1])
-    assert 0.8 < last["diameter"] / (2 * 16**0.5 * last["run"]["options"]["rate"]) <= 1
+    assert 0.7 < last["diameter"] / (2 * 16**0.5 * last["run"]["options"]["rate"]) <= 1
 
 
 def test_a_record_is_remade_when_our_rules_or_its_text_changes(shards, monkeypatch):

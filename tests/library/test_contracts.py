@@ -235,7 +235,6 @@ _UNBOUNDED = [
     *[(name, "learning_rate") for name in ("paced", "hilbert", "rownorm", "sinkhorn")],
     *[("paced", option) for option in ("clip", "relative_eps", "weight_decay")],
     *[("running_gram", option) for option in ("damping", "max_gain")],
-    ("hilbert", "max_shift"),
     ("rownorm", "eps"),
     ("sinkhorn", "update_rms"),
     ("row_rms", "clip"),
@@ -257,6 +256,7 @@ _BAD_OPTIONS = [
         for name in ("paced", "row_rms")
         for bad in (-1e-9, np.nan, np.inf, "1")
     ],
+    *[(name, "max_shift", 1e20) for name in ("hilbert", "separate_rows")],
     *[("sinkhorn", "threshold", bad) for bad in (-0.1, 1, np.nan)],
     *[
         (name, option, bad)
@@ -300,6 +300,12 @@ def test_a_bad_option_is_refused_when_built():
 @pytest.mark.parametrize(("name", "option"), _UNBOUNDED)
 def test_the_largest_option_that_is_accepted_gives_a_finite_update(name, option):
     assert np.isfinite(run(make(name, **{option: 1e32}))[0][1]["weight"]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["hilbert", "separate_rows"])
+def test_the_largest_shift_that_is_accepted_gives_a_finite_update(name):
+    assert np.isfinite(run(make(name, max_shift=9e11))[0][1]["weight"]).all()
 
 
 def test_a_traced_axis_names_the_remedy():
