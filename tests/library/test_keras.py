@@ -253,8 +253,12 @@ def test_an_optimizer_that_would_lose_something_is_refused():
 
 
 def test_a_constraint_acts_once():
+    class Raise(keras.constraints.Constraint):
+        def __call__(self, x):
+            return x + 1
+
     model = new_model()
-    model.weights[3].constraint = lambda x: x + 1
+    model.weights[3].constraint = Raise()
     optimizer = hh.keras.with_paced_head(AdamW(LR), model)
     optimizer.apply([np.zeros(x.shape, "float32") for x in model.weights], model.weights)
     np.testing.assert_array_equal(model.weights[3], np.ones(D))

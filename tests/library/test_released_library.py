@@ -36,6 +36,13 @@ def restore(folder, target):
         return checkpointer.restore(folder, target)
 
 
+def restore_raw(folder):
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        stored = checkpointer.metadata(folder).item_metadata.tree
+        args = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), stored)
+        return checkpointer.restore(folder, restore_args=args)
+
+
 def opened(stem, index, fresh):
     """The stored state, which pickle and Flax must agree on, and the next update and state."""
     stored = serialization.msgpack_restore(stem.with_suffix(".msgpack").read_bytes())[str(index)]
@@ -102,7 +109,7 @@ def test_a_job_in_mid_run_goes_on_with_no_jump_in_its_loss(release, name):
 
 @since_release_3
 def test_orbax_checkpoints_hold_the_same_jobs(release):
-    raw = restore(release / "jobs.orbax", None)
+    raw = restore_raw(release / "jobs.orbax")
     for name, job in pickle.loads((release / "jobs.pickle").read_bytes()).items():
         assert_same_arrays(raw[name], job)
         fresh = jobs.template(name)["state"]
@@ -118,6 +125,7 @@ def test_a_keras_file_goes_on_with_no_jump_in_its_loss(release, file, tmp_path):
     keras = pytest.importorskip("keras")
     model, path = jobs.keras_model(), shutil.copy(release / file, tmp_path)
     if file == "model.keras":
+        pytest.importorskip("keras", "3.16", "An older Keras cannot read the layers of this file.")
         model = keras.saving.load_model(path)
     else:
         model.optimizer.build(model.trainable_weights)
@@ -150,7 +158,7 @@ def test_orbax_checkpoints_hold_the_same_states(release):
 )
 def test_an_nnx_checkpoint_in_any_layout_resumes_through_adapt_state(folder):
     model, optimizer = freeze.nnx_job()
-    raw = restore(folder, None)
+    raw = restore_raw(folder)
     nnx.update(model, hh.adapt_state(raw["model"], nnx.state(model)))
     nnx.update(optimizer, hh.adapt_state(raw["optimizer"], nnx.state(optimizer)))
     assert_same_arrays(nnx.state(optimizer), raw["optimizer"])

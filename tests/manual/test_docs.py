@@ -202,6 +202,17 @@ def test_switching_from_adamw_keeps_the_body_the_schedule_and_the_row_rms(model)
     chex.assert_trees_all_close(step, {key: unswitched[key] for key in step}, rtol=1e-5)
 
 
+def test_opening_a_checkpoint_in_an_earlier_layout(tmp_path):
+    import orbax.checkpoint as ocp
+
+    tx, params = page("README.md").tx, nested(MODEL)
+    state = tx.update(params, tx.init(params), params)[1]
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+    found = page("docs/state.md").migrated(tmp_path / "state", tx, params)
+    chex.assert_trees_all_equal(found, state)
+
+
 def test_adding_tokens():
     recipe, grown = page("docs/fine-tuning.md"), jnp.tile(HEAD, 2)
     state = recipe.tx.update(nested(MODEL), recipe.tx.init(nested(MODEL)), nested(MODEL))[1]
