@@ -16,6 +16,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from hilbert_head._core.leaves import Leaf, named_leaves
 from hilbert_head._model import stand_in
+from hilbert_head._model.trees import by_path
 
 Arrays = dict[str, Any]  # By their paths in the optimizer's state.
 
@@ -43,7 +44,7 @@ class Trial:
         return stand_in.replaced(zeros, {self.head.path: head})
 
     def _own(self, state: optax.OptState) -> Arrays:
-        arrays = {x.path: x.value for x in named_leaves(state)}
+        arrays = by_path(state)
         return {path: arrays[path] for path in self.slots + self.shared}
 
     def fresh(self, weights: Any) -> Arrays:
@@ -55,8 +56,8 @@ class Trial:
         updates, state = self.body.update(
             self._tree(grad), state, self._tree(weights), **self.extra
         )
-        by_path = {x.path: x.value for x in named_leaves(updates)}
-        return by_path.pop(self.head.path), self._own(state), by_path
+        others = by_path(updates)
+        return others.pop(self.head.path), self._own(state), others
 
     def _trace(self) -> tuple[Any, Any]:
         array = jax.ShapeDtypeStruct(self.shape, "float32")

@@ -24,7 +24,7 @@ from hilbert_head._model.find import (
 )
 from hilbert_head._model.labels import model_of
 from hilbert_head._model.probe import Treatment, treatment
-from hilbert_head._model.trees import absent_leaves
+from hilbert_head._model.trees import absent_leaves, by_path
 from hilbert_head._optimizers.paced import DEFAULT_BETA, clip_or_default, paced
 
 LOGGER = logging.getLogger("hilbert_head")
@@ -216,7 +216,7 @@ def with_paced_head(
         steps, of_head = paced(learning_rate, **given | plan.layout).update(
             of_heads(stand_in.replaced(updates, grads), plan), of_head, params, paces=paces
         )
-        new = stand_in.replaced(new, {x.path: x.value for x in named_leaves(steps)})
+        new = stand_in.replaced(new, by_path(steps))
         return new, packed(of_body, of_head)
 
     return Transformation(init, update)

@@ -7,22 +7,19 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from hilbert_head._core.leaves import named_leaves
+from hilbert_head._core.numerics import compute_dtype
 from hilbert_head._core.transform import Pace
 from hilbert_head._model import stand_in
 from hilbert_head._model.probe import Treatment
 from hilbert_head._model.stand_in import DECAY, FAULT, NORM, PACE, PULSE
+from hilbert_head._model.trees import by_path
 
 Treatments = dict[str, Treatment]  # By the head's path.
 
 
-def _by_path(tree: Any) -> dict[str, Any]:
-    return {leaf.path: leaf.value for leaf in named_leaves(tree)}
-
-
 def _weights(heads: Treatments, tree: optax.Params) -> optax.Params:
     """`tree`, with the stand-ins' weights in the heads' places."""
-    real = _by_path(tree)
+    real = by_path(tree)
     weights = {
         path: stand_in.matrix(x.shape, real[path].dtype, {DECAY: float(x.decays)})
         for path, x in heads.items()
@@ -33,7 +30,7 @@ def _weights(heads: Treatments, tree: optax.Params) -> optax.Params:
 def _gradient(head: Treatment, grad: Array, *, calm: bool) -> Array:
     entries: dict[tuple[int, int], Any] = {PACE: PULSE}
     if head.watches and not calm:
-        wide = grad.astype(jnp.promote_types(grad.dtype, jnp.float32))
+        wide = grad.astype(compute_dtype(grad))
         finite = jnp.isfinite(wide)
         entries[NORM] = jnp.sqrt(jnp.sum(jnp.where(finite, wide, 0) ** 2))
         entries[FAULT] = jnp.sum(jnp.where(finite, 0, wide))
@@ -43,7 +40,7 @@ def _gradient(head: Treatment, grad: Array, *, calm: bool) -> Array:
 def init(body: Any, heads: Treatments, params: optax.Params) -> optax.OptState:
     """The optimizer's state, in which the heads are masked."""
     state = body.init(_weights(heads, params))
-    owners = stand_in.owners(state, _by_path(params)).values()
+    owners = stand_in.owners(state, by_path(params)).values()
     return stand_in.masked(state, {x[1] for x in owners if x and x[0] in heads})
 
 
@@ -61,7 +58,7 @@ def update(
     extra: dict[str, Any],
 ) -> tuple[optax.Updates, optax.OptState, dict[str, Array], list[Pace]]:
     """The body's updates and new state, and for each head its clipped gradient and its `Pace`."""
-    real, fresh = _by_path(grads), body.init(_weights(heads, grads))
+    real, fresh = by_path(grads), body.init(_weights(heads, grads))
     weights = None if params is None else _weights(heads, params)
     state = stand_in.filled(stored, fresh)
 
@@ -73,13 +70,13 @@ def update(
 
     # Only the stand-ins are read from the calm steps, so the compiler drops all the rest.
     if any(x.watches or x.rates for x in heads.values()):
-        calm_steps, calm_moments = map(_by_path, run(state, calm=True))
+        calm_steps, calm_moments = map(by_path, run(state, calm=True))
     if rates := {path for x in heads.values() for path in x.rates}:
-        initial = {path: x for path, x in _by_path(fresh).items() if path in rates}
-        usual_steps = _by_path(run(stand_in.replaced(state, initial), calm=True)[0])
+        initial = {path: x for path, x in by_path(fresh).items() if path in rates}
+        usual_steps = by_path(run(stand_in.replaced(state, initial), calm=True)[0])
     # The real step comes last, so that an optimizer which logs as it is traced logs this one.
     updates, new = run(state, calm=False)
-    steps, moments = _by_path(updates), _by_path(new)
+    steps, moments = by_path(updates), by_path(new)
 
     clipped, paces = {}, []
     for path, head in heads.items():
@@ -97,7 +94,7 @@ def update(
         if head.moment:
             skipped = moments[head.moment][PACE] == 0
         elif head.clocks:
-            skipped &= moments[head.clocks[0]] == _by_path(stored)[head.clocks[0]]
+            skipped &= moments[head.clocks[0]] == by_path(stored)[head.clocks[0]]
         decay = -step[DECAY].astype(jnp.float32) if head.decays else None
         paces.append(Pace(jnp.where(rests, 0, rate), decay, skipped))
     return updates, stand_in.emptied(new, stored), clipped, paces
