@@ -20,6 +20,7 @@ OPTIMIZERS = {
     "paced-no-carry": hh.paced(0.01, carry=False),
     "limit_diameter": hh.limit_diameter(0.1),
     "rownorm": hh.rownorm(0.01),
+    "sinkhorn": hh.sinkhorn(0.01),
     "hilbert": hh.hilbert(0.01),
 }
 BOTH = "fsdp", "tensor"
