@@ -8,7 +8,7 @@ import optax
 
 from hilbert_head._core import options
 from hilbert_head._core.leaves import Leaf, named_leaves, with_leaves
-from hilbert_head._model import find, stand_in
+from hilbert_head._model import find, names, stand_in
 from hilbert_head._model.jobs import jobs
 from hilbert_head._model.trees import absent_leaves, is_whole_box
 
@@ -28,10 +28,20 @@ class FoundHead(NamedTuple):
 
 
 def model_of(params: optax.Params) -> find.Model:
-    """Inside `with_paced_head`, the head's stand-in counts as masked."""
+    """Inside `with_paced_head`, the head's stand-in counts as masked.
+
+    It is known by its shape, and in a toy model of that very width by its name too.
+    """
     leaves = named_leaves(params)
-    taken = [Leaf(x.path, optax.MaskedNode()) for x in leaves if x.shape in stand_in.SHAPES]
-    present = [x for x in leaves if x.shape not in stand_in.SHAPES]
+    widths = find.read_model([x for x in leaves if x.shape not in stand_in.SHAPES]).widths
+
+    def is_stand_in(x: Leaf) -> bool:
+        if x.shape not in stand_in.SHAPES:
+            return False
+        return x.shape[0] not in widths or names.is_named_head(x) or names.is_table(x)
+
+    taken = [Leaf(x.path, optax.MaskedNode()) for x in leaves if is_stand_in(x)]
+    present = [x for x in leaves if not is_stand_in(x)]
     return find.read_model(present, absent_leaves(params) + taken)
 
 

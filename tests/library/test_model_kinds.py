@@ -169,6 +169,21 @@ def test_bare_attention_kernels_are_matrices_by_their_shapes():
     assert [found[path] for path in BARE | others] == ["matrix"] * 4 + ["other"] * 3
 
 
+@pytest.mark.parametrize("width", [5, 7])
+def test_a_layer_with_the_stand_ins_shape_is_still_a_layer(width):
+    layer = "layers/0/attn/out/kernel"
+    tied = {"embed/embedding": (V, width), layer: (width, width), "norm/scale": (width,)}
+    assert labels(tied)[layer] == "matrix"
+    assert taken(tied) == ["embed/embedding"]
+
+    params = tree(tied | {"lm_head/kernel": (width, V)})
+    groups = {"embedding": optax.adamw(0.01, weight_decay=0.1), "matrix": optax.adam(0.01)}
+    body = optax.partition(groups | {"other": optax.adam(0.01)}, hh.model_labels)
+    txs = (hh.with_paced_head(x, 0.01) for x in (body, groups["embedding"]))
+    found, wanted = (x.update(params, x.init(params), params)[0]["lm_head"] for x in txs)
+    chex.assert_trees_all_close(found, wanted, atol=1e-8)
+
+
 def test_a_state_follows_its_parameters_to_their_new_labels():
     params = tree(TABLE | BARE)
     groups = dict.fromkeys(["embedding", "matrix", "other"], optax.adam(0.01))
