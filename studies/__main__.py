@@ -16,6 +16,8 @@ from pathlib import Path
 import jax
 
 from hilbert_head.cli.files import InputError, cache_folder
+from studies.fine_tuning import figure as fine_tuning_figure
+from studies.fine_tuning import protocol as fine_tuning_protocol
 from studies.fine_tuning import tables as fine_tuning
 from studies.pretraining import batches, figures, protocol, tables
 from studies.pretraining.runs import OutOfTimeError
@@ -35,7 +37,14 @@ _PRETRAINING = {
     "unused-rows": batches.unused_rows,
     "batches-figure": batches.draw,
 }
-PARTS: dict[str, Callable[[Runner], None]] = fine_tuning.PARTS | {
+_FINE_TUNING: dict[str, Callable[[Runner], None]] = {
+    **{x: functools.partial(fine_tuning.setting, name=x) for x in fine_tuning_protocol.SETTINGS},
+    "fine-tuning": fine_tuning.summary,
+    "targets": fine_tuning.targets,
+    "epsilon": fine_tuning.epsilon,
+    "fine-tuning-figure": fine_tuning_figure.draw,
+}
+PARTS: dict[str, Callable[[Runner], None]] = _FINE_TUNING | {
     name: lambda runner, part=part: part(Study(runner)) for name, part in _PRETRAINING.items()
 }
 

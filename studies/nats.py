@@ -60,7 +60,7 @@ def _rows(name: str) -> Iterator[list[object]]:
     tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     norm = getattr(model.base_model, MODELS[name])
     hidden_norm = hh.hidden_norm_bound(_numpy(norm.weight), _numpy(getattr(norm, "bias", None)))
-    batches = texts.load("speeches", name, 64).batches(0, STEPS, 2)
+    batches = texts.load("Speeches", name, 64).batches(0, STEPS, 2)
     limit = hh.limit_diameter(BUDGET / hidden_norm, vocab_axis=0)
     optimizers = {
         "paced": (

@@ -1,1 +1,1 @@
-"""The runs that chose the defaults of `paced`, and those that confirm them."""
+"""The fine-tuning study. studies/fine-tuning.md has its method and its tables."""

@@ -3,8 +3,15 @@
 from typing import NamedTuple
 
 CONTEXT, SEQUENCES, EVAL_TOKENS = 64, 4, 2**13
-TUNING_SEED, REPORT_SEEDS = 0, (11, 12, 13)
-PYTHIA, GPT2 = "EleutherAI/pythia-14m", "distilbert/distilgpt2"
+TUNING_SEED, REPORT_SEEDS = 0, (21, 22, 23)
+MODELS = {
+    "Pythia-14m": "EleutherAI/pythia-14m",
+    "Pythia-70m": "EleutherAI/pythia-70m",
+    "DistilGPT2": "distilbert/distilgpt2",
+    "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M",
+}
+# The constants of `paced` were chosen on these, and on nothing else in this study.
+SEEN = {"Pythia-14m", "DistilGPT2", "German"}
 
 
 def is_tuning(seed: int) -> bool:
@@ -16,73 +23,69 @@ class Setting(NamedTuple):
 
     Attributes:
         trained: "head" is an untied head, or an untied copy of a tied one, on cached hidden states.
-            "table" is a tied embedding alone. "lora" is the head and adapters. "all" is the
-            whole model.
+            "lora" is the head and adapters. "all" is the whole model.
+        rate: The body's peak learning rate.
         vocabulary: If not 0, the model is cut to this many tokens, to save time.
-        added: The number of tokens that are added before training.
-        rounded: Whether the head starts from values that bfloat16 can hold.
+        added: The number of tokens that are added before training. The embedding is trained too.
+        dtype: The type in which the pretrained weights are stored. Arithmetic is in float32.
     """
 
     model: str
+    text: str
     trained: str
     steps: int
-    text: str = "german"
+    rate: float = 1e-4
     vocabulary: int = 0
     added: int = 0
-    rounded: bool = False
+    dtype: str = "float32"
 
 
-class Run(NamedTuple):
-    """`head` is "line" for `with_paced_head`, "adamw", or "chain" for `paced` with other constants.
+class Arm(NamedTuple):
+    """The head's optimizer.
 
-    `rate` among the options is the body's peak learning rate, and `factor` multiplies the head's.
-    `dtype` is the type in which the head is stored.
+    Attributes:
+        head: Its name in `optimizers.py`.
+        notch: The head has 2^(notch / 2) times the body's learning rate.
+        length: The share of the setting's steps that the run and its schedule have.
     """
 
     head: str
-    options: tuple[tuple[str, float], ...]
-    dtype: str = "float32"
-    seed: int = TUNING_SEED
+    options: tuple[tuple[str, float], ...] = ()
+    notch: int = 0
+    length: float = 1.0
+
+    @property
+    def factor(self) -> float:
+        return 2 ** (self.notch / 2)
+
+    def at(self, *notches: int) -> list["Arm"]:
+        return [self._replace(notch=self.notch + x) for x in notches]
 
 
-def arm(head: str, dtype: str = "float32", **options: float) -> Run:
-    return Run(head, tuple(sorted(({"rate": 1e-4, "factor": 1.0} | options).items())), dtype)
+OURS = {"line", "no-carry"}
+LINE, NO_CARRY, ADAFACTOR, FROZEN = map(Arm, ("line", "no-carry", "adafactor", "frozen"))
 
 
-LINE, ADAMW = arm("line"), arm("adamw")
+def adamw(head: str = "adamw", *, eps: float = 1e-8, b1: float = 0.9) -> Arm:
+    return Arm(head, (("b1", b1), ("eps", eps)))
+
+
+ADAMW = adamw()
+SHORTER = [LINE._replace(length=x) for x in (0.25, 0.5)]
+
 _CUT = 8192  # DistilGPT2's body is slow on a CPU, so where it is trained the vocabulary is cut.
-
-# Each setting has the multiples of the body's learning rate that AdamW's head gets, beside 1.
-# The constants were chosen on German, so the Chinese setting is a test of that choice.
-FINE_TUNING = {
-    "pythia-head": (Setting(PYTHIA, "head", 150), ()),
-    "pythia-head-chinese": (Setting(PYTHIA, "head", 150, "chinese"), ()),
-    "gpt2-head": (Setting(GPT2, "head", 150), ()),
-    "pythia-lora": (Setting(PYTHIA, "lora", 100), (0.0,)),
-    "gpt2-lora": (Setting(GPT2, "lora", 100, vocabulary=_CUT), (0.3, 3.0)),
-    "pythia-all": (Setting(PYTHIA, "all", 100), (0.3, 3.0)),
-    "gpt2-all": (Setting(GPT2, "all", 100, vocabulary=_CUT), (0.3, 3.0)),
-}
-BFLOAT16 = {
-    "Pythia-14m, untied": Setting(PYTHIA, "head", 150, vocabulary=_CUT, rounded=True),
-    "DistilGPT2, tied": Setting(GPT2, "table", 100, vocabulary=_CUT, rounded=True),
-}
-SMALL_RATES = 1e-5, 3e-6
-LORA_IN_BFLOAT16 = FINE_TUNING["pythia-lora"][0]._replace(rounded=True)
-
-ADDED_TOKENS = Setting(PYTHIA, "head", 150, vocabulary=_CUT, added=256)
-REMEDIES = {
-    "AdamW": ADAMW,
-    "The line": LINE,
-    "The line, `clip=4`": arm("line", clip=4.0),
-    "A damping of 1": arm("chain", damping=1.0),
-    "A damping of 10": arm("chain", damping=10.0),
-    "The line at twice the learning rate": arm("line", factor=2.0),
-}
-
-# The pretraining study's settings, each with the arm whose learning rate and records of 0.3.0 it
-# takes, and the values of `beta` to run beside the default.
-PRETRAINING = {
-    "code": ("paced", ()),
-    **{f"batch-{size}k": ("beta-0.0", (0.0, 0.6)) for size in (1, 4, 16, 64)},
+SETTINGS = {
+    "head-german": Setting("Pythia-14m", "German", "head", 600),
+    "head-chinese": Setting("Pythia-14m", "Chinese", "head", 150),
+    "head-speeches": Setting("Pythia-14m", "Speeches", "head", 150),
+    "head-70m-finnish": Setting("Pythia-70m", "Finnish", "head", 150),
+    "head-gpt2-german": Setting("DistilGPT2", "German", "head", 150),
+    "head-smol-finnish": Setting("SmolLM2-135M", "Finnish", "head", 150),
+    "lora-german": Setting("Pythia-14m", "German", "lora", 100),
+    "lora-speeches": Setting("Pythia-14m", "Speeches", "lora", 100),
+    "lora-gpt2-finnish": Setting("DistilGPT2", "Finnish", "lora", 100, vocabulary=_CUT),
+    "all-finnish": Setting("Pythia-14m", "Finnish", "all", 100),
+    "all-gpt2-german": Setting("DistilGPT2", "German", "all", 100, vocabulary=_CUT),
+    "added-tokens": Setting("Pythia-14m", "Finnish", "lora", 100, added=256),
+    "bfloat16": Setting("Pythia-14m", "Finnish", "lora", 100, rate=2e-5, dtype="bfloat16"),
 }

@@ -1,31 +1,65 @@
-"""Asks for runs, and trains those that have no record."""
+"""Asks for a setting's runs, and trains those that have no record."""
+
+import functools
+from collections.abc import Callable
 
 import numpy as np
 
-from studies.fine_tuning import protocol
-from studies.fine_tuning.protocol import Run, Setting
+from studies.fine_tuning import protocol, search
+from studies.fine_tuning.protocol import ADAFACTOR, ADAMW, FROZEN, LINE, NO_CARRY, Arm, Setting
 from studies.runner import RULES, Record, Runner
 
+Results = dict[Arm, list[Record]]  # One record for each report seed.
 
-def record(runner: Runner, setting: Setting, run: Run) -> Record:
+
+def record(runner: Runner, setting: Setting, arm: Arm, seed: int) -> Record:
     def source() -> Record:
         from studies.fine_tuning import texts  # Reading the records needs no model.
 
-        both = (texts.load(x, setting.model, protocol.CONTEXT) for x in (setting.text, "news"))
-        return {"tokens": [text.digest() for text in both]} | RULES
+        model = protocol.MODELS[setting.model]
+        both = (texts.load(x, model, protocol.CONTEXT) for x in (setting.text, "News"))
+        return {"tokens": [x.digest() for x in both]} | (RULES if arm.head in protocol.OURS else {})
 
     def make() -> Record:
         from studies.fine_tuning import runs
 
-        return runs.fine_tune(setting, run)
+        return runs.fine_tune(setting, arm, seed)
 
-    key = setting._asdict() | run._asdict() | {"options": dict(run.options)}
+    key = setting._asdict() | arm._asdict() | {"options": dict(arm.options), "seed": seed}
     return runner.get("fine_tuning", key, source, make)
 
 
-def results(runner: Runner, setting: Setting, runs: list[Run], *keys: str) -> np.ndarray:
-    """An array of (report seed, run, key). A seed's runs share its batches."""
-    each = (
-        [record(runner, setting, x._replace(seed=s)) for x in runs] for s in protocol.REPORT_SEEDS
-    )
-    return np.array([[[found[key] for key in keys] for found in seed] for seed in each])
+def tuning_point(runner: Runner, setting: Setting, arm: Arm) -> np.ndarray:
+    found = record(runner, setting, arm, protocol.TUNING_SEED)
+    return np.array([found["loss"], found["forgetting"]])
+
+
+# Each optimizer at several learning rates. A tuned one's first two straddle the line's loss on the
+# tuning seed, and the tables show the first.
+_CURVES: dict[str, Callable[[search.Point], list[Arm]]] = {
+    "The line": lambda _: LINE.at(0, 3, 6),
+    "`carry=False`": lambda _: NO_CARRY.at(0, 3),
+    "Default AdamW": lambda _: ADAMW.at(0, 3, 6),
+    "Tuned AdamW": lambda point: search.tuned_adamw(point, "adamw").at(1, 0, 4, 7),
+    "Adafactor": lambda point: search.matched(point, ADAFACTOR).at(1, 0, 4),
+    "Frozen head": lambda _: [FROZEN],
+}
+_IN_BFLOAT16: dict[str, Callable[[search.Point], list[Arm]]] = {
+    "AdamW, learning rate retuned": lambda point: search.matched(point, ADAMW).at(1, 0),
+    "Tuned AdamW, rounded stochastically": (
+        lambda point: search.tuned_adamw(point, "rounding-adamw").at(1, 0, 4, 7)
+    ),
+}
+
+
+def titles(setting: Setting) -> list[str]:
+    return list(_CURVES | _IN_BFLOAT16 if setting.dtype == "bfloat16" else _CURVES)
+
+
+def results(runner: Runner, setting: Setting) -> tuple[dict[str, list[Arm]], Results]:
+    point = functools.cache(functools.partial(tuning_point, runner, setting))
+    by_title = {x: (_CURVES | _IN_BFLOAT16)[x](point) for x in titles(setting)}
+    arms = [*(arm for curve in by_title.values() for arm in curve), *protocol.SHORTER]
+    # A seed's runs share its batches and hidden states, so they are made together.
+    seeds = [[record(runner, setting, x, seed) for x in arms] for seed in protocol.REPORT_SEEDS]
+    return by_title, {arm: list(runs) for arm, *runs in zip(arms, *seeds, strict=True)}

@@ -1,115 +1,117 @@
-"""The tables of docs/defaults.md. Each asks for its runs, so printing it also trains them."""
+"""The study's tables. Each asks for its runs, so printing it also trains them."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
-from studies.fine_tuning import curves, protocol
-from studies.fine_tuning.protocol import ADAMW, LINE, arm
-from studies.fine_tuning.study import results
-from studies.pretraining.study import Study
-from studies.report import interval, paired, print_rows, signed, with_interval
+from studies.fine_tuning import curves, protocol, search, study
+from studies.fine_tuning.protocol import ADAMW, LINE, NO_CARRY, Arm, Setting
+from studies.fine_tuning.study import Results
+from studies.report import interval, print_rows, signed, values, with_interval
 from studies.runner import Runner
 
+_TRAINED = {"head": "Head alone", "lora": "LoRA and head", "all": "Everything"}
 
-def _means(points: np.ndarray) -> str:
-    return signed(", ".join(f"{x:+.3f}" for x in points.mean(axis=0)))
+
+def title(setting: Setting) -> str:
+    """A dagger marks a model or a text that had no part in choosing the defaults."""
+    names = [x + "†" * (x not in protocol.SEEN) for x in (setting.model, setting.text)]
+    names += ["added tokens"] * bool(setting.added) + ["bfloat16"] * (setting.dtype == "bfloat16")
+    return f"{_TRAINED[setting.trained]}: {', '.join(names)}"
+
+
+def points(results: Results, arms: list[Arm]) -> np.ndarray:
+    """An array of (seed, arm, loss and forgetting)."""
+    return np.array([[values(results[x], key) for x in arms] for key in ("loss", "forgetting")]).T
+
+
+def _means(results: Results, arm: Arm) -> str:
+    return signed(", ".join(f"{x:+.3f}" for x in points(results, [arm]).mean(axis=(0, 1))))
 
 
 def _percent(shares: np.ndarray) -> str:
     return signed("{:.0%} ± {:.0%}".format(*interval(shares)))
 
 
-def fine_tuning(runner: Runner, names: list[str]) -> None:
-    def row(name: str) -> list[object]:
-        setting, factors = protocol.FINE_TUNING[name]
-        runs = [LINE, ADAMW, *(arm("adamw", factor=x) for x in factors)]
-        points = results(runner, setting, runs, "loss", "forgetting")
-        ours, adamw = points[:, 0], points[:, 1]
-        others = [f"× {x:g}: {_means(points[:, i])}" for i, x in enumerate(factors, 2)]
-        leads = np.array([curves.lead(seed[0], seed[1:]) for seed in points])
+def _lead(results: Results, ours: Arm) -> str:
+    rivals = [x for x in results if x.head not in protocol.OURS]
+    seeds = points(results, [ours, *rivals])
+    return with_interval(np.array([curves.lead(x[0], x[1:]) for x in seeds]))
+
+
+def _by_setting(header: list[str], row: Callable[[Setting], list[object]]) -> None:
+    rows = ((title(x), functools.partial(row, x)) for x in protocol.SETTINGS.values())
+    print_rows(["Setting", *header], rows)
+
+
+def summary(runner: Runner) -> None:
+    def row(setting: Setting) -> list[object]:
+        by_title, results = study.results(runner, setting)
+        arms = protocol.FROZEN, ADAMW, by_title["Tuned AdamW"][0], LINE
+        return [*(_means(results, x) for x in arms), _lead(results, LINE), _lead(results, NO_CARRY)]
+
+    header = ["Frozen head", "Default AdamW", "Tuned AdamW", "The line"]
+    _by_setting([*header, "Its lead", "Lead of `carry=False`"], row)
+
+
+def targets(runner: Runner) -> None:
+    """Where the line's whole run falls short of AdamW's loss, its higher learning rates go on."""
+
+    def row(setting: Setting) -> list[object]:
+        by_title, results = study.results(runner, setting)
+        adamw = points(results, [ADAMW])[:, 0]
+        ours = points(results, [*protocol.SHORTER, *by_title["The line"]])
+        lengths = np.array([x.length for x in (*protocol.SHORTER, LINE)])
+        pairs = list(zip(adamw[:, 0], ours, strict=True))
+        steps = np.array([curves.at_loss(x, y[: len(lengths), 0], lengths) for x, y in pairs])
+        forgetting = np.array([curves.at_loss(x, *y.T) for x, y in pairs])
         return [
-            *(_means(adamw), _means(ours), with_interval(ours[:, 0] - adamw[:, 0])),
-            _percent(ours[:, 1] / adamw[:, 1]),
-            with_interval(leads) if len(factors) > 1 else "",
-            "; ".join(others),
+            with_interval(points(results, [LINE])[:, 0, 0] - adamw[:, 0]),
+            "Over 100%" if np.isnan(steps).any() else _percent(steps),
+            "Not reached" if np.isnan(forgetting).any() else with_interval(forgetting),
+            with_interval(adamw[:, 1]),
         ]
 
-    columns = ["AdamW", "The line", "Loss, less AdamW's", "Forgetting, of AdamW's"]
-    columns += ["Lead over AdamW's curve", "AdamW at other learning rates"]
-    print_rows(["Setting", *columns], ((name, functools.partial(row, name)) for name in names))
+    header = ["Loss, less default AdamW's", "Steps to AdamW's loss", "Forgetting at that loss"]
+    _by_setting([*header, "AdamW's forgetting"], row)
 
 
-def bfloat16(runner: Runner) -> None:
-    def row(setting: protocol.Setting, rate: float, head: str) -> list[object]:
-        runs = [arm(head, dtype, rate=rate) for dtype in ("float32", "bfloat16")]
-        losses = results(runner, setting, runs, "loss")[..., 0]
-        return [_means(losses), _percent(losses[:, 1] / losses[:, 0])]
+def epsilon(runner: Runner) -> None:
+    """The line's lead on the tuning seed over AdamW at β1 = 0.9, for each ε that was tried."""
+    columns = [1e-8, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1]
 
-    print_rows(
-        ["Head", "Change of the loss in float32, and in bfloat16", "Kept"],
-        (
-            (f"{title}, {rate:g}, {head}", functools.partial(row, setting, rate, head))
-            for title, setting in protocol.BFLOAT16.items()
-            for rate in protocol.SMALL_RATES
-            for head in ("line", "adamw")[: 1 + (setting.trained == "head")]
-        ),
-    )
+    def row(setting: Setting) -> list[object]:
+        tried = search.adamw_trials(functools.partial(study.tuning_point, runner, setting), "adamw")
+        leads = {x.options: signed(f"{lead:+.3f}") for x, lead in tried.items()}
+        return [leads.get(protocol.adamw(eps=eps).options, "") for eps in columns]
+
+    _by_setting([f"ε = {x:g}" for x in columns], row)
 
 
-def lora(runner: Runner) -> None:
-    def row(head: str, dtype: str) -> list[object]:
-        keys = "loss", "forgetting", "state"
-        found = results(runner, protocol.LORA_IN_BFLOAT16, [arm(head, dtype)], *keys)[:, 0]
-        return [with_interval(found[:, 0]), with_interval(found[:, 1]), f"{found[0, 2] / 1e6:.1f}"]
-
-    print_rows(
-        ["Pythia-14m, LoRA and the head", "Change of the loss", "Forgetting", "State, MB"],
-        (
-            (f"{head}, {dtype}", functools.partial(row, head, dtype))
-            for dtype in ("float32", "bfloat16")
-            for head in ("adamw", "line")
-        ),
-    )
-
-
-def added_tokens(runner: Runner) -> None:
-    def row(run: protocol.Run) -> list[object]:
-        keys = "added_before", "added", "loss", "forgetting"
-        found = results(runner, protocol.ADDED_TOKENS, [run, ADAMW], *keys)
-        before, after = found[:, 0, :2].mean(axis=0)
-        gaps = found[:, 0, 1] - found[:, 1, 1]
-        return [f"{before:.2f} to {after:.2f}", with_interval(gaps), _means(found[:, 0, 2:])]
-
-    print_rows(
-        ["Head", "Loss on added tokens", "Less AdamW's", "Change of the loss, and forgetting"],
-        ((title, functools.partial(row, run)) for title, run in protocol.REMEDIES.items()),
-    )
-
-
-def pretraining(runner: Runner) -> None:
-    """Today's `paced` at the learning rates that were tuned for 0.3.0's, against its records."""
-    released, today = Study(Runner(stored=True)), Study(runner, "defaults")
+def setting(runner: Runner, name: str) -> None:
+    chosen = protocol.SETTINGS[name]
+    found = functools.cache(lambda: study.results(runner, chosen))
 
     def row(name: str) -> list[object]:
-        source, betas = protocol.PRETRAINING[name]
-        rate, old = released.options(name, source)["rate"], released.report(name, source)
-        default, *others = (
-            [today.run(name, "paced", {"rate": rate} | x, s) for s in today.settings[name].seeds]
-            for x in ({}, *({"beta": beta} for beta in betas))
+        arm = found()[0][name][0]
+        runs, options = found()[1][arm], dict(arm.options)
+        told = [f"× {arm.factor:.3g}"] * (arm != protocol.FROZEN)
+        told += [f"β1 {options['b1']:g}, ε {options['eps']:g}"] if options else []
+        added = (
+            [with_interval(values(runs, "added") - values(runs, "added_before"))]
+            if chosen.added
+            else []
         )
-        return [paired(default, old), *([paired(default, x) for x in others] or ["", ""])]
+        return [
+            ", ".join(told),
+            *(with_interval(values(runs, key)) for key in ("loss", "forgetting")),
+            *added,
+            f"{values(runs, 'log_odds').max():.2f}",
+            f"{runs[0]['state']:,}",
+        ]
 
-    print_rows(
-        ["The default's loss, less that of", "0.3.0", "`beta=0`", "`beta=0.6`"],
-        ((name, functools.partial(row, name)) for name in protocol.PRETRAINING),
-    )
-
-
-PARTS = {
-    "fine-tuning": functools.partial(fine_tuning, names=list(protocol.FINE_TUNING)),
-    "lora": lora,
-    "bfloat16": bfloat16,
-    "added-tokens": added_tokens,
-    "defaults": pretraining,
-}
+    header = [title(chosen), "Options", "Loss", "Forgetting"]
+    header += ["Loss on added tokens"] * bool(chosen.added)
+    header += ["Largest change of log-odds", "State, bytes"]
+    print_rows(header, ((x, functools.partial(row, x)) for x in study.titles(chosen)))

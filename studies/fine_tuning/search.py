@@ -1,0 +1,70 @@
+"""Tunes a rival to be as hard as it can be: to forget least at the loss that the line reaches."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from studies.fine_tuning import curves, protocol
+from studies.fine_tuning.protocol import LINE, Arm
+
+Point = Callable[[Arm], np.ndarray]  # An arm's loss and forgetting on the tuning seed.
+_LOWEST_NOTCH = -8
+_FIRST_EPS, _LAST_EPS = -4, 0  # As powers of ten.
+
+
+def matched(point: Point, arm: Arm) -> Arm:
+    """The arm at the notch just short of the line's loss, so that the next notch reaches it.
+
+    If no learning rate reaches it, the next notch has about the arm's lowest loss.
+    """
+    wanted = point(LINE)[0]
+
+    def loss(notch: int) -> float:
+        return point(arm._replace(notch=notch))[0]
+
+    notch = arm.notch
+    while loss(notch) > wanted:
+        lower = (x for x in (notch + 2, notch - 2) if x >= _LOWEST_NOTCH and loss(x) < loss(notch))
+        if (better := next(lower, None)) is None:
+            return arm._replace(notch=notch - 1)
+        notch = better
+    while notch > _LOWEST_NOTCH and loss(notch - 2) <= wanted:
+        notch -= 2
+    return arm._replace(notch=notch - 1 - (loss(notch - 1) <= wanted))
+
+
+def adamw_trials(point: Point, head: str) -> dict[Arm, float]:
+    """The line's lead over each AdamW that was tried, so the one with the least is the best.
+
+    ε rises by decades to 1e-2, and on until it is past its best. Then lower values of β1 are tried.
+    """
+    tried: dict[Arm, float] = {}
+
+    def add(notch: int, **options: float) -> Arm:
+        arm = matched(point, protocol.adamw(head, **options)._replace(notch=notch))
+        tried[arm] = curves.lead(point(LINE), np.array(list(map(point, arm.at(0, 1)))))
+        return arm
+
+    def best() -> Arm:
+        return min(tried, key=tried.__getitem__)
+
+    default = last = add(0)
+    rise = 0
+    for power in range(_FIRST_EPS, _LAST_EPS + 1):
+        if power > -2 and best() != last:
+            break
+        # A larger ε shortens every update, so the search starts from a higher learning rate.
+        arm = add(last.notch + rise + 2, eps=float(f"1e{power}"))
+        last, rise = arm, arm.notch - last.notch
+    if dict(best().options)["eps"] <= 10.0**_FIRST_EPS:
+        add(default.notch, eps=1e-5)
+    for b1 in (0.5, 0.0):
+        before = best()
+        if add(before.notch + 1, eps=dict(before.options)["eps"], b1=b1) != best():
+            break
+    return tried
+
+
+def tuned_adamw(point: Point, head: str) -> Arm:
+    tried = adamw_trials(point, head)
+    return min(tried, key=tried.__getitem__)
