@@ -30,7 +30,7 @@ def matched(point: Point, arm: Arm) -> Arm:
         notch = better
     while notch > _LOWEST_NOTCH and loss(notch - 2) <= wanted:
         notch -= 2
-    return arm._replace(notch=notch - 1 - (loss(notch - 1) <= wanted))
+    return arm._replace(notch=notch - 2 if loss(notch - 1) <= wanted else notch - 1)
 
 
 def adamw_trials(point: Point, head: str) -> dict[Arm, float]:
