@@ -25,16 +25,17 @@ from studies.pretraining.study import Study
 from studies.runner import RECORDS, Runner
 
 _PRETRAINING = {
-    "summary": tables.summary,
+    "pretraining": tables.summary,
+    "reproduced": tables.reproduced,
     **{name: functools.partial(tables.setting, name=name) for name in protocol.SETTINGS},
     "rates": tables.rates,
     "ablations": tables.ablations,
     "precision": tables.precision,
     "failures": tables.failures,
     "refit": tables.refit,
-    "figure": figures.draw,
+    "pretraining-figure": figures.draw,
     "batches": batches.by_batch,
-    "unused-rows": batches.unused_rows,
+    "batches-long": batches.long_run,
     "batches-figure": batches.draw,
 }
 _FINE_TUNING: dict[str, Callable[[Runner], None]] = {
@@ -42,6 +43,7 @@ _FINE_TUNING: dict[str, Callable[[Runner], None]] = {
     "fine-tuning": fine_tuning.summary,
     "targets": fine_tuning.targets,
     "epsilon": fine_tuning.epsilon,
+    "forms": fine_tuning.forms,
     "fine-tuning-figure": fine_tuning_figure.draw,
 }
 PARTS: dict[str, Callable[[Runner], None]] = _FINE_TUNING | {

@@ -61,5 +61,5 @@ def build(head: str, peak: float, steps: int, options: dict[str, Any]) -> Optimi
     if head in _RIVALS:
         tx = optax.partition({"head": _RIVALS[head](of_head, **options), "body": body}, labels)
     else:
-        tx = hh.with_paced_head(body, of_head, carry=head == "line")
+        tx = hh.with_paced_head(body, of_head, carry=head == "line", **options)
     return optax.chain(optax.clip_by_global_norm(1.0), tx)

@@ -72,6 +72,15 @@ def adamw(head: str = "adamw", *, eps: float = 1e-8, b1: float = 0.9) -> Arm:
 
 ADAMW = adamw()
 SHORTER = [LINE._replace(length=x) for x in (0.25, 0.5)]
+# Without the row RMS, which a very high floor removes, or the clip, or both. Each has the notch at
+# which its search starts.
+OTHER_FORMS = {
+    "`relative_eps=3`": Arm("line", (("relative_eps", 3.0),), 1),
+    "`relative_eps=30`": Arm("line", (("relative_eps", 30.0),), 3),
+    "`clip=30`": Arm("line", (("clip", 30.0),)),
+    "`relative_eps=30, clip=30`": Arm("line", (("clip", 30.0), ("relative_eps", 30.0)), 3),
+}
+FORMS_TRIED_ON = "head-chinese", "lora-german"
 
 _CUT = 8192  # DistilGPT2's body is slow on a CPU, so where it is trained the vocabulary is cut.
 SETTINGS = {

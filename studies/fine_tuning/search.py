@@ -9,7 +9,8 @@ from studies.fine_tuning.protocol import LINE, Arm
 
 Point = Callable[[Arm], np.ndarray]  # An arm's loss and forgetting on the tuning seed.
 _LOWEST_NOTCH = -8
-_FIRST_EPS, _LAST_EPS = -4, 0  # As powers of ten.
+# By ε = 1, every entry of a clipped gradient is below ε, and AdamW has become SGD with momentum.
+_ALWAYS, _LARGER, _SMALLER = (1e-3, 1e-2), (1e-1, 1.0), (1e-4, 1e-5)
 
 
 def matched(point: Point, arm: Arm) -> Arm:
@@ -36,7 +37,8 @@ def matched(point: Point, arm: Arm) -> Arm:
 def adamw_trials(point: Point, head: str) -> dict[Arm, float]:
     """The line's lead over each AdamW that was tried, so the one with the least is the best.
 
-    ε rises by decades to 1e-2, and on until it is past its best. Then lower values of β1 are tried.
+    ε starts at its default, 1e-3 and 1e-2, and moves by decades until it is past its best. Then
+    lower values of β1 are tried.
     """
     tried: dict[Arm, float] = {}
 
@@ -49,15 +51,16 @@ def adamw_trials(point: Point, head: str) -> dict[Arm, float]:
         return min(tried, key=tried.__getitem__)
 
     default = last = add(0)
-    rise = 0
-    for power in range(_FIRST_EPS, _LAST_EPS + 1):
-        if power > -2 and best() != last:
+    rise = 2
+    for eps in _ALWAYS + _LARGER:
+        if eps in _LARGER and best() != last:
             break
         # A larger ε shortens every update, so the search starts from a higher learning rate.
-        arm = add(last.notch + rise + 2, eps=float(f"1e{power}"))
-        last, rise = arm, arm.notch - last.notch
-    if dict(best().options)["eps"] <= 10.0**_FIRST_EPS:
-        add(default.notch, eps=1e-5)
+        arm = add(last.notch + rise + 1, eps=eps)
+        last, rise = arm, arm.notch - last.notch + 1
+    for eps in _SMALLER:
+        if dict(best().options)["eps"] < 20 * eps:
+            add(default.notch + 1, eps=eps)
     for b1 in (0.5, 0.0):
         before = best()
         if add(before.notch + 1, eps=dict(before.options)["eps"], b1=b1) != best():

@@ -89,6 +89,25 @@ def epsilon(runner: Runner) -> None:
     _by_setting([f"ε = {x:g}" for x in columns], row)
 
 
+def forms(runner: Runner) -> None:
+    """Other forms of the rule on the tuning seed, each where it first reaches the line's loss."""
+
+    def row(name: str, form: Arm) -> list[object]:
+        chosen = protocol.SETTINGS[name]
+        point = functools.partial(study.tuning_point, runner, chosen)
+        (arm,) = [LINE] if form == LINE else search.matched(point, form).at(1)
+        rival = np.array(list(map(point, search.tuned_adamw(point, "adamw").at(0, 1, 2))))
+        change = study.record(runner, chosen, arm, protocol.TUNING_SEED)["log_odds"]
+        figures = *point(arm), curves.lead(point(arm), rival)
+        return [f"× {arm.factor:.3g}", *(signed(f"{x:+.3f}") for x in figures), f"{change:.2f}"]
+
+    columns = ["Learning rate", "Loss", "Forgetting", "Lead", "Largest change of log-odds"]
+    for name in protocol.FORMS_TRIED_ON:
+        arms = {"The line": LINE} | protocol.OTHER_FORMS
+        rows = ((key, functools.partial(row, name, x)) for key, x in arms.items())
+        print_rows([title(protocol.SETTINGS[name]), *columns], rows)
+
+
 def setting(runner: Runner, name: str) -> None:
     chosen = protocol.SETTINGS[name]
     found = functools.cache(lambda: study.results(runner, chosen))

@@ -15,11 +15,9 @@ _BASE = "retuned"
 _STYLES = {
     "retuned": ("#D55E00", "s-"),
     "standard": ("#E69F00", "s--"),
-    "beta-0.0": ("#0072B2", "o-"),
-    "beta-0.6": ("#56B4E9", "o--"),
-    "beta-0.9": ("#56B4E9", "o:"),
+    "as-standard": ("#0072B2", "o-"),
+    "as-retuned": ("#56B4E9", "o--"),
     "no-carry": ("#000000", "v-"),
-    "floored": ("#009E73", "D-"),
     "sinkhorn": ("#CC79A7", "^-"),
 }
 
@@ -44,7 +42,7 @@ def by_batch(study: Study) -> None:
     cells = {
         "Loss, or its excess over the first row's": _loss,
         "Largest update diameter": _diameter,
-        "Tuned learning rate": _options,
+        "Learning rate": _options,
     }
     for title, cell in cells.items():
 
@@ -57,18 +55,18 @@ def by_batch(study: Study) -> None:
         )
 
 
-def unused_rows(study: Study) -> None:
+def long_run(study: Study) -> None:
     def row(arm: str) -> list[object]:
-        short = [values(study.report(name, arm), "unused").mean() for name in protocol.BATCH_SIZES]
-        long = study.prolonged(arm)
+        runs = study.prolonged(arm)
         return [
-            *(signed(f"{x:.1f}") for x in (*short, long["unused"])),
-            f"{long['loss']:.3f}",
+            f"{values(runs, 'loss').mean():.3f}",
+            paired(runs, study.prolonged(_BASE)),
+            signed(f"{values(runs, 'unused').mean():.1f}"),
         ]
 
-    titles = [x.title for x in (protocol.BATCH_SIZES | protocol.LONG_RUN).values()]
+    header = ["Loss", "Against the first row", "Log-probability of unused tokens"]
     print_rows(
-        ["Log-probability of unused tokens", *titles, "Loss of that run"],
+        [protocol.LONG_RUN["batch-long"].title, *header],
         ((arm.title, functools.partial(row, key)) for key, arm in protocol.BY_BATCH.items()),
     )
 

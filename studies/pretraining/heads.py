@@ -34,7 +34,8 @@ def _soap(rate: optax.Schedule, tied: bool, weight_decay: float, **adam: float) 
 
 
 def _paced(rate: optax.Schedule, tied: bool, **options: Any) -> Optimizer:
-    return hh.paced(rate, center=not tied, **options)
+    """As `with_paced_head` builds it."""
+    return hh.paced(rate, center=False if tied else None, **options)
 
 
 def _emulated(platform: str, rate: optax.Schedule, tied: bool) -> Optimizer:
@@ -46,21 +47,6 @@ def _muon(rate: optax.Schedule, tied: bool, beta: float, weight_decay: float) ->
     return _descend(rate, weight_decay, optax_muon(beta=beta))
 
 
-def _hilbert_without(
-    stage: str, rate: optax.Schedule, tied: bool, beta: float, max_shift: float, weight_decay: float
-) -> Optimizer:
-    stages = {
-        "momentum": optax.ema(beta),
-        "ns": hh.scale_by_newton_schulz(),
-        "rms": hh.scale_by_row_rms(0.999, 3),
-        "separation": hh.separate_rows(max_shift),
-        "diameter": hh.normalize_diameter(),
-        "centring": hh.center_rows(),
-    }
-    del stages[stage]
-    return _descend(rate, weight_decay, *stages.values())
-
-
 RIVALS = {"adamw", "soap", "muon"}  # A change to our rules leaves their records valid.
 _HEADS: dict[str, Callable[..., Optimizer]] = {
     "adamw": _adamw,
@@ -70,12 +56,10 @@ _HEADS: dict[str, Callable[..., Optimizer]] = {
     "stateless": functools.partial(_paced, carry=False),
     "as_on_gpu": functools.partial(_emulated, "cuda"),
     "as_on_tpu": functools.partial(_emulated, "tpu"),
-    "hilbert": lambda rate, tied, **options: hh.hilbert(rate, center=not tied, **options),
+    "hilbert": lambda rate, tied, **options: hh.hilbert(rate, **options),
     "rownorm": lambda rate, tied, **options: hh.rownorm(rate, **options),
     "sinkhorn": lambda rate, tied: hh.sinkhorn(rate),
     "muon": _muon,
-    "without_ns": functools.partial(_hilbert_without, "ns"),
-    "without_rms": functools.partial(_hilbert_without, "rms"),
 }
 
 

@@ -41,7 +41,7 @@ _EPS = Axis("eps", (1e-10, 1e-8, 1e-6))
 _DECAY = Axis("weight_decay", (0.0, 0.1, 0.3))
 _MOMENTUM = Axis("beta", (0.95, 0.9, 0.8, 0.6), 1)
 _ADAM = (_B1, _DECAY, _B2, _EPS)
-_PACED = (Axis("clip", (0.5, 1.0, 2.0, 4.0), 1), _DECAY, Axis("beta", (0.0, 0.3, 0.6)))
+_PACED = (Axis("clip", (0.5, 1.0, 2.0, 4.0), 1), _DECAY, Axis("beta", (0.0, 0.4, 0.7), 1))
 # A fixed diameter, in units of paced's at the peak of the setting's first rate: 2 · √d · rate.
 _LIMIT = Axis("limit", (0.25, 0.5, 1.0, 2.0), 2)
 _SHIFT = {"max_shift": 0.1}
@@ -58,7 +58,7 @@ ARMS = {
     "rownorm": Arm("`rownorm`", "rownorm", (_MOMENTUM, _DECAY), factor=0.7),
     "muon": Arm("Muon", "muon", (_MOMENTUM, _DECAY), factor=1.4),
 }
-MAIN = tuple(ARMS)[:7]
+MAIN = "adamw", "paced", "stateless"
 EMULATED = {
     "as-on-gpu": Arm("`paced`, with a GPU's 16-bit products", "as_on_gpu", source="adamw"),
     "as-on-tpu": Arm("`paced`, with a TPU's 16-bit products", "as_on_tpu", source="adamw"),
@@ -66,21 +66,18 @@ EMULATED = {
 ABLATIONS = {
     f"shift-{shift}": Arm(f"`max_shift={shift}`", "hilbert", (), {"max_shift": shift}, 1, "hilbert")
     for shift in (0.0, 0.3)
-} | {
-    f"no-{stage}": Arm(f"No {title}", f"without_{stage}", (_MOMENTUM, _DECAY), _SHIFT, factor)
-    for stage, title, factor in (("ns", "Newton–Schulz", 10), ("rms", "row RMS", 20))
 }
 
-# The large-batch test. `paced` gets five runs at each of three momenta, so AdamW gets fifteen.
+# The large-batch test. Users give `paced` the learning rate of whichever AdamW they have.
 _NO_DECAY = {"weight_decay": 0.0, "eps": 1e-10}
 _WIDER_B1 = Axis("b1", (0.95, 0.9, 0.8, 0.6, 0.3, 0.0), 3)
 BY_BATCH = {
     "retuned": Arm("AdamW, β1 tuned", "adamw", (_WIDER_B1,), _NO_DECAY, budget=15),
     "standard": Arm("AdamW (0.9, 0.95)", "adamw", (), _NO_DECAY | {"b1": 0.9, "b2": 0.95}),
-    **{f"beta-{x}": Arm(f"`paced(beta={x})`", "paced", (), {"beta": x}) for x in (0.0, 0.6, 0.9)},
-    "no-carry": Arm("`paced(carry=False)`", "stateless"),
-    "floored": Arm("`paced(relative_eps=1)`", "paced", (), {"relative_eps": 1.0}),
-    "sinkhorn": Arm("`sinkhorn`", "sinkhorn", factor=2),
+    "as-standard": Arm("`paced`, in place of AdamW (0.9, 0.95)", "paced", source="standard"),
+    "as-retuned": Arm("`paced`, in place of the β1-tuned one", "paced", source="retuned"),
+    "no-carry": Arm("`carry=False`, in place of (0.9, 0.95)", "stateless", source="standard"),
+    "sinkhorn": Arm("`sinkhorn`, tuned", "sinkhorn", factor=2),
 }
 
 
@@ -94,7 +91,7 @@ class Setting:
     rate: float
     budget: int = 10  # Tuning runs for each tuned arm.
     seeds: tuple[int, ...] = (11, 12, 13, 14, 15)
-    arms: tuple[str, ...] = MAIN
+    arms: tuple[str, ...] = (*MAIN, "soap")
     eval_tokens: int = 2**17
 
     def build(self, **changes: Any) -> configs.Config:
@@ -129,6 +126,7 @@ _BATCH = {
     "body.learning_rate": 0.02, "embedding.learning_rate": 0.08,
 }  # fmt: skip
 _THREE = (11, 12, 13)
+_LONG_ARMS = (*MAIN, "usual")
 
 
 def _by_batch(title: str, rate: float, tokens: int, **changes: int) -> Setting:
@@ -140,10 +138,10 @@ SETTINGS = {
     "code": Setting("Code", "code", _CODE, 0.028, arms=tuple(ARMS)),
     "prose": Setting("Prose", "prose", _PROSE, 0.01),
     "dense": Setting("Dense", "code", _DENSE, 0.02),
-    "long": Setting("Long", "code", _CODE | {"steps": 1600}, 0.02, 8, _THREE),
+    "long": Setting("Long", "code", _CODE | {"steps": 1600}, 0.02, 8, _THREE, _LONG_ARMS),
     "tied": Setting("Tied", "code", _CODE | {"model.tied": True}, 0.028),
     "capped": Setting("Soft-capped", "code", _CAPPED, 0.028),
-    "wide": Setting("Wide", "prose", _WIDE, 0.0025, 7, _THREE, MAIN[:4], 2**16),
+    "wide": Setting("Wide", "prose", _WIDE, 0.0025, 7, _THREE, MAIN, 2**16),
     "large": Setting("Large", "shards", _LARGE, 0.004, 8, _THREE, eval_tokens=2**21),
 }
 BATCH_SIZES = {
@@ -153,7 +151,7 @@ BATCH_SIZES = {
 # Rows that are never used go on sinking, so they are also measured after a run ten times as long.
 LONG_RUN = {"batch-long": _by_batch("4k, 2,000 steps", 0.056, 4096, steps=2000)}
 
-# What the bound is tried against, in the code setting, with global clipping and without.
+# What the bound is tried against, in the code setting.
 FAILURES = {
     "none": "Nothing",
     "rate-3": "3 × the head's learning rate",

@@ -11,7 +11,6 @@ from studies.pretraining.protocol import Options
 from studies.runner import RULES, Record, Runner, short_hash
 
 _ARMS = protocol.ARMS | protocol.ABLATIONS | protocol.EMULATED | protocol.BY_BATCH
-_NO_CLIP = 1e30
 
 
 @dataclasses.dataclass
@@ -30,7 +29,6 @@ class Study:
         seed: int,
         failure: str = "none",
         *,
-        clipped: bool = True,
         refitted: bool = False,
     ) -> Record:
         setting, phase = (
@@ -42,9 +40,7 @@ class Study:
         if "limit" in options:
             unit = 2 * setting.config["model.width"] ** 0.5 * setting.rate
             options = options | {"limit": options["limit"] * unit}
-        changes = ({} if clipped else {"clip": _NO_CLIP}) | (
-            {"warmup": 0} if failure == "cold" else {}
-        )
+        changes = {"warmup": 0} if failure == "cold" else {}
         asked = {"setting": name, "head": head, "options": options, "seed": seed}
         asked |= {"failure": failure} | changes | ({"refit": True} if refitted else {})
         asked["size"] = short_hash([setting.text, setting.config, setting.eval_tokens])
@@ -97,15 +93,20 @@ class Study:
         options = search.untuned(float(f"{rate:.3g}"), arm.axes) | dict(arm.fixed)
         return self.run(name, arm.head, options, protocol.TUNING_SEED)
 
-    def stressed(self, arm: str, failure: str, *, clipped: bool) -> list[Record]:
+    def stressed(self, arm: str, failure: str) -> list[Record]:
         head, options = _ARMS[arm].head, self.options("code", arm)
         seeds = protocol.STRESS_SEEDS
-        return [self.run("code", head, options, s, failure, clipped=clipped) for s in seeds]
+        return [self.run("code", head, options, s, failure) for s in seeds]
 
-    def prolonged(self, arm: str) -> Record:
+    def prolonged(self, arm: str) -> list[Record]:
         """The large-batch test's long run, with the options that were tuned on the short one."""
-        options, seed = self.options("batch-4k", arm), protocol.TUNING_SEED
-        return self.run("batch-long", _ARMS[arm].head, options, seed)
+        options, seeds = self.options("batch-4k", arm), self.settings["batch-long"].seeds
+        return [self.run("batch-long", _ARMS[arm].head, options, s) for s in seeds]
+
+    def repeated(self, name: str, arm: str) -> tuple[Record, Record]:
+        """A rival's first report run as it is recorded, and as it came out when it was made again."""
+        run = name, _ARMS[arm].head, self.options(name, arm), self.settings[name].seeds[0]
+        return self.run(*run), dataclasses.replace(self, name="repeated").run(*run)
 
     def refitted(self, arm: str) -> Record:
         seed = self.settings["code"].seeds[0]

@@ -44,7 +44,7 @@ def precision(study: Study) -> None:
 
 def summary(study: Study) -> None:
     def row(name: str) -> list[object]:
-        adamw, paced, stateless = (study.report(name, arm) for arm in protocol.MAIN[:3])
+        adamw, paced, stateless = (study.report(name, arm) for arm in protocol.MAIN)
         blocks = (values(paced, "blocks") - values(adamw, "blocks")).mean(axis=0)
         return [
             paired(paced, adamw),
@@ -78,23 +78,31 @@ def rates(study: Study) -> None:
 
 
 def failures(study: Study) -> None:
-    def cell(arm: str, failure: str, clipped: bool) -> str:
-        runs = study.stressed(arm, failure, clipped=clipped)
-        loss = values(runs, "loss").mean()
-        return (
-            f"{loss:.3f}, {values(runs, 'spike').mean():.2f}" if math.isfinite(loss) else "diverged"
-        )
+    def cell(arm: str, failure: str) -> str:
+        runs = study.stressed(arm, failure)
+        loss, spike = (values(runs, key).mean() for key in ("loss", "spike"))
+        return f"{loss:.3f}, {spike:.2f}" if math.isfinite(loss) else "diverged"
 
-    for clipped in (True, False):
+    def row(failure: str) -> list[object]:
+        return [cell(arm, failure) for arm in protocol.STRESSED]
 
-        def row(failure: str, clipped: bool = clipped) -> list[object]:
-            return [cell(arm, failure, clipped) for arm in protocol.STRESSED]
+    print_rows(
+        ["Final loss and worst spike", *(protocol.ARMS[arm].title for arm in protocol.STRESSED)],
+        ((text, functools.partial(row, key)) for key, text in protocol.FAILURES.items()),
+    )
 
-        title = f"Final loss and worst spike, {'with' if clipped else 'without'} global clipping"
-        print_rows(
-            [title, *(protocol.ARMS[arm].title for arm in protocol.STRESSED)],
-            ((text, lambda key=key, row=row: row(key)) for key, text in protocol.FAILURES.items()),
-        )
+
+def reproduced(study: Study) -> None:
+    """A change to our rules leaves the rivals' records in use. This checks that they still hold."""
+
+    def row(name: str, arm: str) -> list[object]:
+        return [f"{x['loss']:.4f}" for x in study.repeated(name, arm)]
+
+    runs = [("code", arm) for arm in ("adamw", "soap", "muon")]
+    runs += [(x, "adamw") for x in protocol.SETTINGS if x not in ("code", "large")]
+    runs += [(x, "retuned") for x in protocol.BATCH_SIZES]
+    rows = ((", ".join(run), functools.partial(row, *run)) for run in runs)
+    print_rows(["Loss of one run", "Recorded", "Made again"], rows)
 
 
 def refit(study: Study) -> None:
