@@ -58,5 +58,5 @@ $(VENVS)/docs/ready: EXTRAS = docs
 $(VENVS)/test/ready: EXTRAS = cli,keras,test,lint
 $(VENVS)/%/ready: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --constraint $(CONSTRAINTS) --editable '.[$(EXTRAS)]'
+	$(@D)/bin/python -m pip install --quiet --no-compile --constraint $(CONSTRAINTS) --editable '.[$(EXTRAS)]'
 	touch $@

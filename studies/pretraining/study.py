@@ -104,7 +104,7 @@ class Study:
         return [self.run("batch-long", _ARMS[arm].head, options, s) for s in seeds]
 
     def repeated(self, name: str, arm: str) -> tuple[Record, Record]:
-        """A rival's first report run as it is recorded, and as it came out when it was made again."""
+        """A rival's first report run as it is recorded, and as it came out a second time."""
         run = name, _ARMS[arm].head, self.options(name, arm), self.settings[name].seeds[0]
         return self.run(*run), dataclasses.replace(self, name="repeated").run(*run)
 

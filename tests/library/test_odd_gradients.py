@@ -62,7 +62,7 @@ def test_a_bad_gradient_in_one_head_does_not_reach_another():
     assert np.isfinite(found[2]["b"]).all()
 
 
-@pytest.mark.slow(but="-(1|200)-10000.0-|-0-1e.30-")
+@pytest.mark.slow(but=r"(-(1|200)-10000.0|-0-1e.30)-paced$|None, None\)-200-10000.0-(?!paced)")
 @each_optimizer
 @pytest.mark.parametrize("size", [1e4, 1e8, 1e30])
 @pytest.mark.parametrize("step", [0, 1, 7, 200])
@@ -76,6 +76,7 @@ def test_after_a_spike_updates_are_back_within_50_steps(name, size, step, rows):
     assert np.vdot(found, usual) > 0.8 * np.vdot(usual, usual)
 
 
+@pytest.mark.slow(but="paced$|^10000.0-(?!paced)")
 @each_optimizer
 @pytest.mark.parametrize("rise", [1e2, 1e4, 1e20])
 def test_a_lasting_rise_is_followed(name, rise):

@@ -35,6 +35,7 @@ def spacing(x, dtype):
     return 2.0 ** np.floor(np.log2(np.maximum(np.abs(x), float(info.tiny)))) * float(info.eps)
 
 
+@pytest.mark.slow(but="paced|bfloat16")
 @each_dtype
 @pytest.mark.parametrize("optimizer", [hh.paced, hh.hilbert, hh.rownorm, hh.sinkhorn])
 def test_the_head_lands_on_a_neighbour_and_is_right_on_average(optimizer, dtype):
@@ -100,6 +101,7 @@ def in_bfloat16(tx):
     return {"params": params, "state": tx.init(params)}
 
 
+@pytest.mark.slow(but="1-3e-06")
 @pytest.mark.parametrize("rate", [1e-5, 3e-6])
 @pytest.mark.parametrize(
     "wrap", [lambda tx: tx, lambda tx: optax.apply_if_finite(optax.MultiSteps(tx, 2), 3)]
