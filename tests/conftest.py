@@ -1,5 +1,6 @@
 import atexit
 import gc
+import itertools
 import os
 import re
 import shutil
@@ -65,6 +66,17 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("mesh") and reference.platform() != "cpu":
         pytest.skip("It needs the 8 simulated CPU devices.")
+
+
+_FINISHED = itertools.count(1)
+
+
+def pytest_runtest_teardown(item):
+    # Each compiled program holds memory maps, of which Linux allows a process 65,530. The slow
+    # cases compile enough to use them up.
+    if item.config.getoption("--all") and next(_FINISHED) % 100 == 0:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(params=["momentum", "gpt2"])
