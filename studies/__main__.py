@@ -40,8 +40,8 @@ _PRETRAINING = {
 }
 _FINE_TUNING: dict[str, Callable[[Runner], None]] = {
     **{x: functools.partial(fine_tuning.setting, name=x) for x in fine_tuning_protocol.SETTINGS},
-    "fine-tuning": fine_tuning.summary,
-    "targets": fine_tuning.targets,
+    "against-default": fine_tuning.against_default,
+    "against-tuned": fine_tuning.against_tuned,
     "epsilon": fine_tuning.epsilon,
     "forms": fine_tuning.forms,
     "fine-tuning-figure": fine_tuning_figure.draw,

@@ -71,6 +71,7 @@ def adamw(head: str = "adamw", *, eps: float = 1e-8, b1: float = 0.9) -> Arm:
 
 
 ADAMW = adamw()
+LINES = LINE.at(0, 3, 6)
 SHORTER = [LINE._replace(length=x) for x in (0.25, 0.5)]
 # Without the row RMS, which a very high floor removes, or the clip, or both. Each has the notch at
 # which its search starts.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from studies.fine_tuning import protocol, search
-from studies.fine_tuning.protocol import ADAFACTOR, ADAMW, FROZEN, LINE, NO_CARRY, Arm, Setting
+from studies.fine_tuning.protocol import ADAFACTOR, ADAMW, FROZEN, NO_CARRY, Arm, Setting
 from studies.runner import RULES, Record, Runner
 
 Results = dict[Arm, list[Record]]  # One record for each report seed.
@@ -37,7 +37,7 @@ def tuning_point(runner: Runner, setting: Setting, arm: Arm) -> np.ndarray:
 # Each optimizer at several learning rates. A tuned one's first two straddle the line's loss on the
 # tuning seed, and the tables show the first.
 _CURVES: dict[str, Callable[[search.Point], list[Arm]]] = {
-    "The line": lambda _: LINE.at(0, 3, 6),
+    "The line": lambda _: protocol.LINES,
     "`carry=False`": lambda _: NO_CARRY.at(0, 3),
     "Default AdamW": lambda _: ADAMW.at(0, 3, 6),
     "Tuned AdamW": lambda point: search.tuned_adamw(point, "adamw").at(1, 0, 4, 7),
@@ -56,10 +56,14 @@ def titles(setting: Setting) -> list[str]:
     return list(_CURVES | _IN_BFLOAT16 if setting.dtype == "bfloat16" else _CURVES)
 
 
+def reported(runner: Runner, setting: Setting, arms: list[Arm]) -> Results:
+    # A seed's runs share its batches and hidden states, so they are made together.
+    seeds = [[record(runner, setting, x, seed) for x in arms] for seed in protocol.REPORT_SEEDS]
+    return {arm: list(runs) for arm, *runs in zip(arms, *seeds, strict=True)}
+
+
 def results(runner: Runner, setting: Setting) -> tuple[dict[str, list[Arm]], Results]:
     point = functools.cache(functools.partial(tuning_point, runner, setting))
     by_title = {x: (_CURVES | _IN_BFLOAT16)[x](point) for x in titles(setting)}
     arms = [*(arm for curve in by_title.values() for arm in curve), *protocol.SHORTER]
-    # A seed's runs share its batches and hidden states, so they are made together.
-    seeds = [[record(runner, setting, x, seed) for x in arms] for seed in protocol.REPORT_SEEDS]
-    return by_title, {arm: list(runs) for arm, *runs in zip(arms, *seeds, strict=True)}
+    return by_title, reported(runner, setting, arms)

@@ -45,36 +45,34 @@ def _by_setting(header: list[str], row: Callable[[Setting], list[object]]) -> No
     print_rows(["Setting", *header], rows)
 
 
-def summary(runner: Runner) -> None:
+def against_tuned(runner: Runner) -> None:
     def row(setting: Setting) -> list[object]:
         by_title, results = study.results(runner, setting)
-        arms = protocol.FROZEN, ADAMW, by_title["Tuned AdamW"][0], LINE
+        arms = protocol.FROZEN, by_title["Tuned AdamW"][0]
         return [*(_means(results, x) for x in arms), _lead(results, LINE), _lead(results, NO_CARRY)]
 
-    header = ["Frozen head", "Default AdamW", "Tuned AdamW", "The line"]
-    _by_setting([*header, "Its lead", "Lead of `carry=False`"], row)
+    _by_setting(["Frozen head", "Tuned AdamW", "The line's lead", "With `carry=False`"], row)
 
 
-def targets(runner: Runner) -> None:
+def against_default(runner: Runner) -> None:
     """Where the line's whole run falls short of AdamW's loss, its higher learning rates go on."""
 
     def row(setting: Setting) -> list[object]:
-        by_title, results = study.results(runner, setting)
-        adamw = points(results, [ADAMW])[:, 0]
-        ours = points(results, [*protocol.SHORTER, *by_title["The line"]])
-        lengths = np.array([x.length for x in (*protocol.SHORTER, LINE)])
-        pairs = list(zip(adamw[:, 0], ours, strict=True))
+        arms = [*protocol.SHORTER, *protocol.LINES]
+        results = study.reported(runner, setting, [ADAMW, *arms])
+        adamw, lengths = points(results, [ADAMW])[:, 0, 0], np.array([x.length for x in arms[:3]])
+        pairs = list(zip(adamw, points(results, arms), strict=True))
         steps = np.array([curves.at_loss(x, y[: len(lengths), 0], lengths) for x, y in pairs])
         forgetting = np.array([curves.at_loss(x, *y.T) for x, y in pairs])
         return [
-            with_interval(points(results, [LINE])[:, 0, 0] - adamw[:, 0]),
+            *(_means(results, x) for x in (ADAMW, LINE)),
+            with_interval(points(results, [LINE])[:, 0, 0] - adamw),
             "Over 100%" if np.isnan(steps).any() else _percent(steps),
             "Not reached" if np.isnan(forgetting).any() else with_interval(forgetting),
-            with_interval(adamw[:, 1]),
         ]
 
-    header = ["Loss, less default AdamW's", "Steps to AdamW's loss", "Forgetting at that loss"]
-    _by_setting([*header, "AdamW's forgetting"], row)
+    header = ["Default AdamW", "The line", "Our loss, less AdamW's", "Our steps to AdamW's loss"]
+    _by_setting([*header, "Our forgetting at that loss"], row)
 
 
 def epsilon(runner: Runner) -> None:
