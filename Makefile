@@ -2,6 +2,9 @@
 PYTHON ?= python3
 VENVS ?= .venv
 CONSTRAINTS ?= constraints/tested.txt
+# pip compiles nothing, since few of the modules that it installs are ever imported. Python must then
+# be free to keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
 
 OLDEST = VENVS=.venv-floors PYTHON=$(shell .ci/find-python 3.11 3.12) CONSTRAINTS=constraints/floors.txt
 NEWEST = VENVS=.venv-newest PYTHON=$(shell .ci/find-python 3.13 3.12)
@@ -44,7 +47,7 @@ lint: $(VENVS)/test/ready
 docs: $(VENVS)/docs/ready
 	rm -rf build/pages
 	mkdir -p build/pages
-	cp -R *.md docs notebooks build/pages
+	tar c *.md docs notebooks benchmarks/*.md integrations/*.md studies/*.md | tar x -C build/pages
 	$(VENVS)/docs/bin/mkdocs build
 
 venvs: $(VENVS)/test/ready venv-oldest venv-newest $(VENVS)/docs/ready

@@ -29,6 +29,7 @@ nav:
   - Train:
       - docs/pretraining.md
       - docs/fine-tuning.md
+      - docs/vocabulary.md
       - docs/codebases.md
       - docs/heads.md
       - docs/wrapping.md
@@ -36,13 +37,17 @@ nav:
   - Understand:
       - docs/bound.md
       - docs/method.md
-      - docs/defaults.md
       - docs/results.md
-      - docs/large-batches.md
   - Look up:
       - docs/api.md
       - docs/reference.md
       - docs/state.md
       - docs/cli.md
+  - Methods and full tables:
+      - studies/README.md
+      - studies/fine-tuning.md
+      - studies/pretraining.md
+      - benchmarks/README.md
+      - integrations/README.md
   - CHANGELOG.md
   - CONTRIBUTING.md

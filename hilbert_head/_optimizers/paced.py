@@ -27,7 +27,7 @@ from hilbert_head._state import AnyPacedState, MonitoredPacedState, PacedState
 
 DEFAULT_BETA = 0.4
 # The gain, the damping and the limit on whitening were chosen together, so that at AdamW's learning
-# rate a head learns more than AdamW's does, and forgets less (docs/defaults.md).
+# rate a head learns about as much as AdamW's does, and forgets less (docs/results.md).
 _GAIN = 0.87
 _WHITENING = RunningGram(decay=0.8, damping=0.2, every=8, max_gain=3.5)
 

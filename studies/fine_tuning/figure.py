@@ -25,10 +25,11 @@ def draw(runner: Runner) -> None:
     for setting in protocol.SETTINGS.values():
         with contextlib.suppress(MissingRunError):
             found[tables.title(setting)] = study.results(runner, setting)
-    rows = -(-len(found) // _COLUMNS)
+    columns = min(len(found), _COLUMNS)
+    rows = -(-len(found) // columns)
     figure = Figure(figsize=(12, 2.7 * rows + 1), layout="constrained")
     for place, (title, (by_title, results)) in enumerate(found.items(), 1):
-        axes = figure.add_subplot(rows, _COLUMNS, place)
+        axes = figure.add_subplot(rows, columns, place)
         axes.set_title(title.replace(": ", "\n"), size=10)
         for name in (x for x in _STYLES if x in by_title):
             arms, (color, style) = sorted(by_title[name]), _STYLES[name]

@@ -76,16 +76,22 @@ def test_every_arm_gets_the_same_budget_and_tries_every_option(arm, budget):
     assert all(len({options[axis.name] for options in tried}) > 1 for axis in axes)
 
 
-def test_the_table_of_rates_reads_the_searches_own_runs():
+@pytest.mark.parametrize("arm", ["adamw", "paced-tuned"])
+def test_the_table_of_rates_reads_the_searches_own_runs(arm, monkeypatch):
+    searched = []
+
+    def run(self, name, head, options, seed):
+        searched.append({"head": head, "options": options})
+        return searched[-1] | {"loss": abs(math.log(options["rate"] / 0.028))}
+
+    monkeypatch.setattr(Study, "run", run)
     study = Study(Runner(stored=True))
-    best = study.options("code", "adamw")["rate"]
-    study.options("code", "paced-tuned")
-    searched = [x for records in study.runner.used.values() for x in records.values()]
-    for arm, head in [("adamw", "adamw"), ("paced-tuned", "paced")]:
-        for factor in (0.5, 1, 2):
-            found = study.at_rate("code", arm, factor)
-            assert found in searched
-            assert (found["run"]["head"], found["run"]["options"]["rate"]) == (head, factor * best)
+    study.options("code", arm)
+    by_the_search = list(searched)
+    for factor in (0.5, 1, 2):
+        found = study.at_rate("code", arm, factor)
+        assert found["options"]["rate"] == factor * 0.028
+        assert {key: found[key] for key in ("head", "options")} in by_the_search
 
 
 @pytest.mark.parametrize("arm", ["as_on_gpu", "as_on_tpu"])

@@ -22,6 +22,9 @@ from hilbert_head.cli.train import commands, config
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
+PAGES += [
+    x for y in ("benchmarks", "integrations", "studies") for x in sorted(ROOT.glob(f"{y}/*.md"))
+]
 FUNCTIONS = [name for name in hh.__all__ if name.islower()]
 HEAD = jnp.asarray(ref.small().T)
 BODY = {"embed/embedding": HEAD.T, "mlp/kernel": HEAD[:, :32], "norm/scale": HEAD[:, 0]}
@@ -214,10 +217,12 @@ def test_opening_a_checkpoint_in_an_earlier_layout(tmp_path):
 
 
 def test_adding_tokens():
-    recipe, grown = page("docs/fine-tuning.md"), jnp.tile(HEAD, 2)
-    state = recipe.tx.update(nested(MODEL), recipe.tx.init(nested(MODEL)), nested(MODEL))[1]
+    recipe, tx = page("docs/vocabulary.md"), page("docs/fine-tuning.md").tx
+    state = tx.update(nested(MODEL), tx.init(nested(MODEL)), nested(MODEL))[1]
+    grown = recipe.with_new_rows(HEAD, 7, 1)
+    assert ref.error(grown[:, HEAD.shape[1] :].T, [ref.wide(HEAD).mean(1)] * 7) < 1e-4
     params = nested(MODEL | {"lm_head/kernel": grown, "embed/embedding": grown.T})
-    state = recipe.tx.update(params, recipe.grow(recipe.tx, state, params), params)[1]
+    state = tx.update(params, recipe.grow(tx, state, params), params)[1]
     assert optax.tree.get(state, "PacedState").count == 2
 
 
