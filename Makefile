@@ -16,16 +16,20 @@ ON_OLDEST = $(ON_NEWEST) tests/library/test_contracts.py \
 	$(patsubst %,tests/commands/test_%.py,config corpora data inspect)
 NUMERICS = $(patsubst %,tests/library/test_%.py,limit measurements optimizers paced pieces)
 
-.PHONY: demo docs lint test test-versions test-all test-gpu venvs venv-oldest venv-newest
+.PHONY: demo docs lint test test-versions test-oldest test-newest test-all test-gpu venvs venv-oldest venv-newest
 demo: $(VENVS)/demo/ready
 	$(VENVS)/demo/bin/hilbert-head compare --config demo
 
 test: $(VENVS)/test/ready
-	$(VENVS)/test/bin/python -m pytest -q -n 2 $(TESTS)
+	$(VENVS)/test/bin/python -m pytest -q -n 2 --dist worksteal $(TESTS)
 
+# The two run side by side, one process each, so that neither imports or traces anything twice.
 test-versions:
-	$(MAKE) test $(OLDEST) TESTS="$(ON_OLDEST)"
-	$(MAKE) test $(NEWEST) TESTS="$(ON_NEWEST)"
+	$(MAKE) -j 2 --output-sync=recurse test-oldest test-newest
+test-oldest:
+	$(MAKE) test $(OLDEST) TESTS="-n 0 $(ON_OLDEST)"
+test-newest:
+	$(MAKE) test $(NEWEST) TESTS="-n 0 $(ON_NEWEST)"
 
 # An empty XLA_FLAGS leaves XLA's optimisation on, as users have it.
 test-all:

@@ -44,6 +44,7 @@ _FINE_TUNING: dict[str, Callable[[Runner], None]] = {
     "against-tuned": fine_tuning.against_tuned,
     "epsilon": fine_tuning.epsilon,
     "forms": fine_tuning.forms,
+    "cut-vocabulary": fine_tuning.cut_vocabulary,
     "fine-tuning-figure": fine_tuning_figure.draw,
 }
 PARTS: dict[str, Callable[[Runner], None]] = _FINE_TUNING | {

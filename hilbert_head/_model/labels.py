@@ -33,7 +33,8 @@ def model_of(params: optax.Params) -> find.Model:
     It is known by its shape, and in a toy model of that very width by its name too.
     """
     leaves = named_leaves(params)
-    widths = find.read_model([x for x in leaves if x.shape not in stand_in.SHAPES]).widths
+    others = [x for x in leaves if x.shape not in stand_in.SHAPES]
+    widths = find.read_model(others).widths if len(others) < len(leaves) else ()
 
     def is_stand_in(x: Leaf) -> bool:
         if x.shape not in stand_in.SHAPES:

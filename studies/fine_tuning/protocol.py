@@ -81,21 +81,21 @@ OTHER_FORMS = {
     "`clip=30`": Arm("line", (("clip", 30.0),)),
     "`relative_eps=30, clip=30`": Arm("line", (("clip", 30.0), ("relative_eps", 30.0)), 3),
 }
-FORMS_TRIED_ON = "head-chinese", "lora-german"
+LOOKED_INTO = "head-chinese", "lora-german"  # Where those forms, and the cut below, are tried.
 
-_CUT = 8192  # DistilGPT2's body is slow on a CPU, so where it is trained the vocabulary is cut.
+CUT = 8192  # With every token, the head takes most of a run's time.
 SETTINGS = {
-    "head-german": Setting("Pythia-14m", "German", "head", 600),
+    "head-german": Setting("Pythia-14m", "German", "head", 600, vocabulary=CUT),
     "head-chinese": Setting("Pythia-14m", "Chinese", "head", 150),
-    "head-speeches": Setting("Pythia-14m", "Speeches", "head", 150),
-    "head-70m-finnish": Setting("Pythia-70m", "Finnish", "head", 150),
-    "head-gpt2-german": Setting("DistilGPT2", "German", "head", 150),
-    "head-smol-finnish": Setting("SmolLM2-135M", "Finnish", "head", 150),
+    "head-speeches": Setting("Pythia-14m", "Speeches", "head", 150, vocabulary=CUT),
+    "head-70m-finnish": Setting("Pythia-70m", "Finnish", "head", 150, vocabulary=CUT),
+    "head-gpt2-german": Setting("DistilGPT2", "German", "head", 150, vocabulary=CUT),
+    "head-smol-finnish": Setting("SmolLM2-135M", "Finnish", "head", 150, vocabulary=CUT),
     "lora-german": Setting("Pythia-14m", "German", "lora", 100),
-    "lora-speeches": Setting("Pythia-14m", "Speeches", "lora", 100),
-    "lora-gpt2-finnish": Setting("DistilGPT2", "Finnish", "lora", 100, vocabulary=_CUT),
+    "lora-speeches": Setting("Pythia-14m", "Speeches", "lora", 100, vocabulary=CUT),
+    "lora-gpt2-finnish": Setting("DistilGPT2", "Finnish", "lora", 100, vocabulary=CUT),
     "all-finnish": Setting("Pythia-14m", "Finnish", "all", 100),
-    "all-gpt2-german": Setting("DistilGPT2", "German", "all", 100, vocabulary=_CUT),
+    "all-speeches": Setting("Pythia-14m", "Speeches", "all", 100, vocabulary=CUT),
     "added-tokens": Setting("Pythia-14m", "Finnish", "lora", 100, added=256),
     "bfloat16": Setting("Pythia-14m", "Finnish", "lora", 100, rate=2e-5, dtype="bfloat16"),
 }

@@ -34,6 +34,10 @@ def matched(point: Point, arm: Arm) -> Arm:
     return arm._replace(notch=notch - 2 if loss(notch - 1) <= wanted else notch - 1)
 
 
+def _best(tried: dict[Arm, float]) -> Arm:
+    return min(tried, key=tried.__getitem__)
+
+
 def adamw_trials(point: Point, head: str) -> dict[Arm, float]:
     """The line's lead over each AdamW that was tried, so the one with the least is the best.
 
@@ -47,27 +51,23 @@ def adamw_trials(point: Point, head: str) -> dict[Arm, float]:
         tried[arm] = curves.lead(point(LINE), np.array(list(map(point, arm.at(0, 1)))))
         return arm
 
-    def best() -> Arm:
-        return min(tried, key=tried.__getitem__)
-
     default = last = add(0)
     rise = 2
     for eps in _ALWAYS + _LARGER:
-        if eps in _LARGER and best() != last:
+        if eps in _LARGER and _best(tried) != last:
             break
         # A larger ε shortens every update, so the search starts from a higher learning rate.
         arm = add(last.notch + rise + 1, eps=eps)
         last, rise = arm, arm.notch - last.notch + 1
     for eps in _SMALLER:
-        if dict(best().options)["eps"] < 20 * eps:
+        if dict(_best(tried).options)["eps"] < 20 * eps:
             add(default.notch + 1, eps=eps)
     for b1 in (0.5, 0.0):
-        before = best()
-        if add(before.notch + 1, eps=dict(before.options)["eps"], b1=b1) != best():
+        before = _best(tried)
+        if add(before.notch + 1, eps=dict(before.options)["eps"], b1=b1) != _best(tried):
             break
     return tried
 
 
 def tuned_adamw(point: Point, head: str) -> Arm:
-    tried = adamw_trials(point, head)
-    return min(tried, key=tried.__getitem__)
+    return _best(adamw_trials(point, head))

@@ -29,9 +29,13 @@ def record(runner: Runner, setting: Setting, arm: Arm, seed: int) -> Record:
     return runner.get("fine_tuning", key, source, make)
 
 
-def tuning_point(runner: Runner, setting: Setting, arm: Arm) -> np.ndarray:
-    found = record(runner, setting, arm, protocol.TUNING_SEED)
-    return np.array([found["loss"], found["forgetting"]])
+def on_tuning_seed(runner: Runner, setting: Setting) -> search.Point:
+    @functools.cache
+    def point(arm: Arm) -> np.ndarray:
+        found = record(runner, setting, arm, protocol.TUNING_SEED)
+        return np.array([found["loss"], found["forgetting"]])
+
+    return point
 
 
 # Each optimizer at several learning rates. A tuned one's first two straddle the line's loss on the
@@ -52,8 +56,8 @@ _IN_BFLOAT16: dict[str, Callable[[search.Point], list[Arm]]] = {
 }
 
 
-def titles(setting: Setting) -> list[str]:
-    return list(_CURVES | _IN_BFLOAT16 if setting.dtype == "bfloat16" else _CURVES)
+def curves_of(setting: Setting) -> dict[str, Callable[[search.Point], list[Arm]]]:
+    return _CURVES | _IN_BFLOAT16 if setting.dtype == "bfloat16" else _CURVES
 
 
 def reported(runner: Runner, setting: Setting, arms: list[Arm]) -> Results:
@@ -63,7 +67,7 @@ def reported(runner: Runner, setting: Setting, arms: list[Arm]) -> Results:
 
 
 def results(runner: Runner, setting: Setting) -> tuple[dict[str, list[Arm]], Results]:
-    point = functools.cache(functools.partial(tuning_point, runner, setting))
-    by_title = {x: (_CURVES | _IN_BFLOAT16)[x](point) for x in titles(setting)}
+    point = on_tuning_seed(runner, setting)
+    by_title = {title: curve(point) for title, curve in curves_of(setting).items()}
     arms = [*(arm for curve in by_title.values() for arm in curve), *protocol.SHORTER]
     return by_title, reported(runner, setting, arms)

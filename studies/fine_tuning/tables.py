@@ -80,7 +80,7 @@ def epsilon(runner: Runner) -> None:
     columns = [1e-8, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1]
 
     def row(setting: Setting) -> list[object]:
-        tried = search.adamw_trials(functools.partial(study.tuning_point, runner, setting), "adamw")
+        tried = search.adamw_trials(study.on_tuning_seed(runner, setting), "adamw")
         leads = {x.options: signed(f"{lead:+.3f}") for x, lead in tried.items()}
         return [leads.get(protocol.adamw(eps=eps).options, "") for eps in columns]
 
@@ -92,7 +92,7 @@ def forms(runner: Runner) -> None:
 
     def row(name: str, form: Arm) -> list[object]:
         chosen = protocol.SETTINGS[name]
-        point = functools.partial(study.tuning_point, runner, chosen)
+        point = study.on_tuning_seed(runner, chosen)
         (arm,) = [LINE] if form == LINE else search.matched(point, form).at(1)
         rival = np.array(list(map(point, search.tuned_adamw(point, "adamw").at(0, 1, 2))))
         change = study.record(runner, chosen, arm, protocol.TUNING_SEED)["log_odds"]
@@ -100,10 +100,28 @@ def forms(runner: Runner) -> None:
         return [f"× {arm.factor:.3g}", *(signed(f"{x:+.3f}") for x in figures), f"{change:.2f}"]
 
     columns = ["Learning rate", "Loss", "Forgetting", "Lead", "Largest change of log-odds"]
-    for name in protocol.FORMS_TRIED_ON:
+    for name in protocol.LOOKED_INTO:
         arms = {"The line": LINE} | protocol.OTHER_FORMS
         rows = ((key, functools.partial(row, name, x)) for key, x in arms.items())
         print_rows([title(protocol.SETTINGS[name]), *columns], rows)
+
+
+def cut_vocabulary(runner: Runner) -> None:
+    """What cutting the vocabulary changes, where a setting has all of it. Nothing is retuned."""
+
+    def row(whole: Setting, size: int) -> list[object]:
+        by_title, _ = study.results(runner, whole)
+        arms = [by_title[x][0] for x in compared]
+        results = study.reported(runner, whole._replace(vocabulary=size), arms)
+        return [_means(results, x) for x in arms]
+
+    compared = ["The line", "Default AdamW", "Tuned AdamW"]
+    rows = (
+        (f"{title(whole)}, {size or 'all'} tokens", functools.partial(row, whole, size))
+        for whole in map(protocol.SETTINGS.__getitem__, protocol.LOOKED_INTO)
+        for size in (0, protocol.CUT)
+    )
+    print_rows(["Setting", *compared], rows)
 
 
 def setting(runner: Runner, name: str) -> None:
@@ -131,4 +149,4 @@ def setting(runner: Runner, name: str) -> None:
     header = [title(chosen), "Options", "Loss", "Forgetting"]
     header += ["Loss on added tokens"] * bool(chosen.added)
     header += ["Largest change of log-odds", "State, bytes"]
-    print_rows(header, ((x, functools.partial(row, x)) for x in study.titles(chosen)))
+    print_rows(header, ((x, functools.partial(row, x)) for x in study.curves_of(chosen)))

@@ -307,7 +307,7 @@ def test_compare(home, capsys, refusal):
     assert "not empty" in refusal("compare", "--config", home / "run.json", "--out", "all")
 
 
-@pytest.mark.slow(but="^untied")
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [[], ["--model.tied"]], ids=["untied", "tied"])
 def test_sinkhorn_trains_within_its_bound(home, tied):
     flags = ["--head", "sinkhorn", "--sinkhorn.learning-rate", "0.05", "--out", "run", *tied]

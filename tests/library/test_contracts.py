@@ -58,6 +58,7 @@ def test_none_leaves_and_empty_trees(name):
     chex.assert_trees_all_equal_structs(state, make(name).init({}))
 
 
+@pytest.mark.slow(but="^(?!hilbert)")
 @each
 def test_inject_hyperparams_under_scan_and_vmap(name):
     factory, options = FACTORIES[name]
@@ -178,6 +179,7 @@ def test_a_traced_init_takes_parameters_in_host_memory(name):
     chex.assert_trees_all_equal_shapes(jax.eval_shape(tx.init, offloaded), tx.init(GRADS[0]))
 
 
+@pytest.mark.slow(but="^(?!hilbert)")
 # The exact diameter is a search, which JAX refuses to differentiate in reverse.
 @pytest.mark.parametrize("name", [x for x in NAMES if "diameter_exact" not in x.values])
 def test_derivatives_are_finite_beside_zero_tiny_and_padded_rows(name):

@@ -83,7 +83,7 @@ KEPT = {
 }
 
 
-@pytest.mark.slow(but="clipped|size|muon|injected|model_labels|by hand")
+@pytest.mark.slow(but="clipped|size|muon|injected")
 @pytest.mark.parametrize("name", KEPT)
 def test_the_bodys_updates_and_the_heads_decay_are_the_unwrapped_ones(name):
     tx = hh.with_paced_head(KEPT[name], SCHEDULE)
@@ -116,7 +116,7 @@ WRAPPERS = {
 }
 
 
-@pytest.mark.slow(but="adamw")
+@pytest.mark.slow(but="(finite|clip|skip)-adamw")
 @pytest.mark.parametrize(
     "body",
     [ADAMW, optax.sgd(SCHEDULE), optax.rmsprop(SCHEDULE)],
@@ -254,6 +254,7 @@ def test_a_bfloat16_heads_decay_is_rounded_with_its_update():
     assert (head * weights).sum() / (STEPS * weights**2).sum() == pytest.approx(-1e-3, rel=0.05)
 
 
+@pytest.mark.slow(but="explicit")
 @pytest.mark.mesh
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 def test_on_a_mesh_with_specs_from_map_params(kind):

@@ -201,6 +201,7 @@ class Bigram(keras.Model):
 """
 
 
+@pytest.mark.slow
 def test_a_subclassed_model_with_unnamed_layers_loads_in_a_new_process(tmp_path):
     exec(SUBCLASS, names := {})
     model = [names["Bigram"]() for _ in range(2)][1]  # So that its layers' names have numbers.

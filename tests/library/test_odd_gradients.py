@@ -114,6 +114,7 @@ def test_rows_that_are_masked_in_mid_run_come_to_rest(name):
     assert ref.rms(found[150:, ::2]) < 0.01 * ref.rms(found[150:, 1::2])
 
 
+@pytest.mark.slow(but="^(?!hilbert)")
 @each_optimizer
 def test_rows_that_are_unmasked_in_mid_run_start_to_move(name):
     grads = scaled(0, slice(100), slice(100))

@@ -159,6 +159,7 @@ def test_a_long_run_of_zero_gradients_ends_at_rest():
     assert ref.diameter(found[-1]) > 0.07
 
 
+@pytest.mark.slow(but="paced|rownorm")
 @pytest.mark.parametrize("optimizer", [hh.hilbert, hh.rownorm, hh.paced])
 def test_schedule_and_weight_decay(optimizer):
     grad, params = ref.small(), ref.gaussian(300, 16)

@@ -230,6 +230,7 @@ def test_under_vmap_only_a_due_step_refreshes():
     assert ref.error(*found) > 0.1
 
 
+@pytest.mark.slow(but="0")
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_softmaxs_gradients_at_a_real_width_match_float64(axis):
     grads = ref.softmax_gradients(4, tokens=2048, width=768)

@@ -97,8 +97,8 @@ def test_a_whole_models_state_opens_and_continues(release, index, name):
     assert_one_step_later(after, wanted)
 
 
+@pytest.mark.slow(but="^(paced|added_tokens|sinkhorn|rownorm)-")
 @since_release_3
-@pytest.mark.slow(but="^(paced|injected|added_tokens|hilbert|sinkhorn|rownorm)-")
 @pytest.mark.parametrize("name", jobs.OPTIMIZERS)
 def test_a_job_in_mid_run_goes_on_with_no_jump_in_its_loss(release, name):
     job = pickle.loads((release / "jobs.pickle").read_bytes())[name]

@@ -35,7 +35,7 @@ def spacing(x, dtype):
     return 2.0 ** np.floor(np.log2(np.maximum(np.abs(x), float(info.tiny)))) * float(info.eps)
 
 
-@pytest.mark.slow(but="paced|bfloat16")
+@pytest.mark.slow(but="paced|(rownorm|sinkhorn)-bfloat16")
 @each_dtype
 @pytest.mark.parametrize("optimizer", [hh.paced, hh.hilbert, hh.rownorm, hh.sinkhorn])
 def test_the_head_lands_on_a_neighbour_and_is_right_on_average(optimizer, dtype):

@@ -167,7 +167,7 @@ def test_a_device_needs_a_few_shards_of_memory(kind, spec):
     assert update.memory_analysis().temp_size_in_bytes < 6 * grad["kernel"].nbytes / 8
 
 
-@pytest.mark.slow(but="explicit-(?!separate|diameter|paced$|paced_no)")
+@pytest.mark.slow(but="explicit-(?!separate|diameter|monitor|paced$|paced_no)")
 @pytest.mark.parametrize("name", [name for name in FACTORIES if name != "hilbert"])
 @every_kind
 def test_every_piece(name, kind):

@@ -14,6 +14,7 @@ from hypothesis.extra.numpy import arrays
 import hilbert_head as hh
 
 
+@pytest.mark.slow(but="options0-0|options1-1")
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("options", [{}, {"beta": 0.5, "update_rms": 1.0, "threshold": 0.1}])
 def test_it_matches_float64(real, axis, options):

@@ -41,7 +41,7 @@ def first_step(tx, tree):
     return {path: jax.tree.leaves(x)[0] for path, x in flat.items()}
 
 
-@pytest.mark.slow(but="MaxText|Haiku|Levanter")
+@pytest.mark.slow(but="MaxText|Llama")
 @each_model
 def test_one_line_is_right_on_every_tree(model):
     flat, body = arrays(model["params"]), optax.sgd(1, 0.9)
