@@ -10,7 +10,7 @@ import optax
 from jax import Array, lax
 
 import hilbert_head as hh
-from studies.fine_tuning.models import Params, head_layer
+from studies.fine_tuning.models import Params
 
 Optimizer = optax.GradientTransformation
 
@@ -44,8 +44,8 @@ _RIVALS: dict[str, Callable[..., Optimizer]] = {
 }
 
 
-def build(head: str, peak: float, steps: int, options: dict[str, Any]) -> Optimizer:
-    """Every arm clips by the global norm, and has default AdamW on all but the head."""
+def build(head: str, layer: str, peak: float, steps: int, options: dict[str, Any]) -> Optimizer:
+    """Every arm clips by the global norm, and has default AdamW on all but the head's `layer`."""
     warmup, options = steps // 10, dict(options)
     of_body = optax.warmup_cosine_decay_schedule(
         peak / (warmup + 1), peak, warmup, steps, peak / 10
@@ -56,10 +56,13 @@ def build(head: str, peak: float, steps: int, options: dict[str, Any]) -> Optimi
         return factor * of_body(step)
 
     def labels(params: Params) -> Params:
-        return {key: "head" if key == head_layer(params) else "body" for key in params}
+        return {key: "head" if key == layer else "body" for key in params}
 
     if head in _RIVALS:
         tx = optax.partition({"head": _RIVALS[head](of_head, **options), "body": body}, labels)
     else:
-        tx = hh.with_paced_head(body, of_head, carry=head == "line", **options)
+        # Beside adapters, an embedding might be trained for the input alone, so we say that
+        # it is the head.
+        tied = "embed/embedding" if layer == "embed" else None
+        tx = hh.with_paced_head(body, of_head, head=tied, carry=head == "line", **options)
     return optax.chain(optax.clip_by_global_norm(1.0), tx)

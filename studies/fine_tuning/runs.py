@@ -13,6 +13,7 @@ from studies.fine_tuning import models, optimizers, protocol, texts
 from studies.fine_tuning.models import Params, Shape
 from studies.fine_tuning.protocol import CONTEXT, EVAL_TOKENS, SEQUENCES, Arm, Setting
 
+Plan = tuple[str, str, float, int]  # The arguments of `optimizers.build` that are not traced.
 _WATCHED = 8  # The change of the log-odds is measured at one position in this many.
 
 
@@ -51,14 +52,14 @@ def _evaluate(shape: Shape, params: Params, batches: Batches) -> np.ndarray:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _init(plan: tuple[str, float, int], options: dict[str, float], trained: Params) -> Any:
+def _init(plan: Plan, options: dict[str, float], trained: Params) -> Any:
     return optimizers.build(*plan, options).init(trained)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames=("trained", "state"))
 def _step(
     shape: Shape,
-    plan: tuple[str, float, int],
+    plan: Plan,
     options: dict[str, float],
     frozen: Params,
     batch: Batches,
@@ -127,7 +128,8 @@ def _trained(setting: Setting, params: Params, seed: int) -> Params:
 def fine_tune(setting: Setting, arm: Arm, seed: int) -> dict[str, float]:
     """The change of the held-out loss on the new text, and on the old one, which is forgetting."""
     job, steps = _job(setting, seed), round(arm.length * setting.steps)
-    plan, options = (arm.head, setting.rate, steps), dict(arm.options, factor=arm.factor)
+    plan = arm.head, models.head_layer(job.params), setting.rate, steps
+    options = dict(arm.options, factor=arm.factor)
     trained = _trained(setting, job.params, seed)
     frozen = {key: x for key, x in job.params.items() if key not in trained}
     state, changes = _init(plan, options, trained), []
