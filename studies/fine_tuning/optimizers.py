@@ -35,12 +35,24 @@ def _rounding_adamw(rate: optax.Schedule, **options: Any) -> Optimizer:
     return Optimizer(lambda params: adamw.init(wide(params)), update)
 
 
-_RIVALS: dict[str, Callable[..., Optimizer]] = {
+def _unwhitened(rate: optax.Schedule, width: float) -> Optimizer:
+    """`paced` from its pieces, without `scale_by_running_gram`."""
+    return optax.chain(
+        hh.scale_by_row_rms(clip=None, fisher=True),
+        optax.scale(0.87),
+        hh.limit_diameter(2, beta=0.4),
+        hh.center_rows(),
+        optax.scale_by_learning_rate(lambda step: width**0.5 * rate(step)),
+    )
+
+
+_PARTITIONED: dict[str, Callable[..., Optimizer]] = {
     "adamw": optax.adamw,
     "rounding-adamw": _rounding_adamw,
     # Without the weights' scale as a factor, its learning rate means about what AdamW's does.
     "adafactor": functools.partial(optax.adafactor, multiply_by_parameter_scale=False),
     "frozen": lambda _: optax.set_to_zero(),
+    "unwhitened": _unwhitened,
 }
 
 
@@ -58,8 +70,8 @@ def build(head: str, layer: str, peak: float, steps: int, options: dict[str, Any
     def labels(params: Params) -> Params:
         return {key: "head" if key == layer else "body" for key in params}
 
-    if head in _RIVALS:
-        tx = optax.partition({"head": _RIVALS[head](of_head, **options), "body": body}, labels)
+    if head in _PARTITIONED:
+        tx = optax.partition({"head": _PARTITIONED[head](of_head, **options), "body": body}, labels)
     else:
         # Beside adapters, an embedding might be trained for the input alone, so we say that
         # it is the head.

@@ -62,7 +62,7 @@ class Arm(NamedTuple):
         return [self._replace(notch=self.notch + x) for x in notches]
 
 
-OURS = {"line", "no-carry"}
+OURS = {"line", "no-carry", "unwhitened"}
 LINE, NO_CARRY, ADAFACTOR, FROZEN = map(Arm, ("line", "no-carry", "adafactor", "frozen"))
 
 
@@ -73,15 +73,17 @@ def adamw(head: str = "adamw", *, eps: float = 1e-8, b1: float = 0.9) -> Arm:
 ADAMW = adamw()
 LINES = LINE.at(0, 3, 6)
 SHORTER = [LINE._replace(length=x) for x in (0.25, 0.5)]
-# Without the row RMS, which a very high floor removes, or the clip, or both. Each has the notch at
-# which its search starts.
+# Without whitening, or the row RMS, which a very high floor removes, or the clip. Each has the
+# notch at which its search starts. They are tried on Pythia-14m.
 OTHER_FORMS = {
+    "No whitening": Arm("unwhitened", (("width", 128.0),), -1),
     "`relative_eps=3`": Arm("line", (("relative_eps", 3.0),), 1),
     "`relative_eps=30`": Arm("line", (("relative_eps", 30.0),), 3),
     "`clip=30`": Arm("line", (("clip", 30.0),)),
     "`relative_eps=30, clip=30`": Arm("line", (("clip", 30.0), ("relative_eps", 30.0)), 3),
 }
-LOOKED_INTO = "head-chinese", "lora-german"  # Where those forms, and the cut below, are tried.
+FORMS_TRIED_ON = "head-chinese", "lora-german", "added-tokens"
+CUT_TRIED_ON = "head-chinese", "lora-german"
 
 CUT = 8192  # With every token, the head takes most of a run's time.
 SETTINGS = {

@@ -88,6 +88,7 @@ def _with_vocabulary_cut(
     """Keeps the tokens that the run meets, and fills up with the lowest ids, which are common."""
     used = np.isin(np.arange(len(models.head_of(params))), np.concatenate(parts, axis=None))
     assert used.sum() <= size
+    assert max(map(np.max, parts)) < len(used), "Added tokens need the whole vocabulary."
     kept = np.sort(np.argsort(~used, kind="stable")[:size])
     return _with_tables(params, lambda x: x[kept]), [np.searchsorted(kept, x) for x in parts]
 

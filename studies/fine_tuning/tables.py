@@ -100,7 +100,7 @@ def forms(runner: Runner) -> None:
         return [f"× {arm.factor:.3g}", *(signed(f"{x:+.3f}") for x in figures), f"{change:.2f}"]
 
     columns = ["Learning rate", "Loss", "Forgetting", "Lead", "Largest change of log-odds"]
-    for name in protocol.LOOKED_INTO:
+    for name in protocol.FORMS_TRIED_ON:
         arms = {"The line": LINE} | protocol.OTHER_FORMS
         rows = ((key, functools.partial(row, name, x)) for key, x in arms.items())
         print_rows([title(protocol.SETTINGS[name]), *columns], rows)
@@ -118,7 +118,7 @@ def cut_vocabulary(runner: Runner) -> None:
     compared = ["The line", "Default AdamW", "Tuned AdamW"]
     rows = (
         (f"{title(whole)}, {size or 'all'} tokens", functools.partial(row, whole, size))
-        for whole in map(protocol.SETTINGS.__getitem__, protocol.LOOKED_INTO)
+        for whole in map(protocol.SETTINGS.__getitem__, protocol.CUT_TRIED_ON)
         for size in (0, protocol.CUT)
     )
     print_rows(["Setting", *compared], rows)
