@@ -15,10 +15,10 @@ _TRAINED = {"head": "Head alone", "lora": "LoRA and head", "all": "Everything"}
 
 
 def title(setting: Setting) -> str:
-    """A dagger marks a model or a text that had no part in choosing the defaults."""
+    """† marks a model or a text that had no part in choosing the defaults. ‡ marks a cut one."""
     names = [x + "†" * (x not in protocol.SEEN) for x in (setting.model, setting.text)]
     names += ["added tokens"] * bool(setting.added) + ["bfloat16"] * (setting.dtype == "bfloat16")
-    return f"{_TRAINED[setting.trained]}: {', '.join(names)}"
+    return f"{_TRAINED[setting.trained]}: {', '.join(names)}" + " ‡" * bool(setting.vocabulary)
 
 
 def points(results: Results, arms: list[Arm]) -> np.ndarray:
