@@ -15,7 +15,7 @@ _TRAINED = {"head": "Head alone", "lora": "LoRA and head", "all": "Everything"}
 
 
 def title(setting: Setting) -> str:
-    """† marks a model or a text that had no part in choosing the defaults. ‡ marks a cut one."""
+    """† marks what had no part in choosing the defaults, and ‡ a vocabulary that was cut."""
     names = [x + "†" * (x not in protocol.SEEN) for x in (setting.model, setting.text)]
     names += ["added tokens"] * bool(setting.added) + ["bfloat16"] * (setting.dtype == "bfloat16")
     return f"{_TRAINED[setting.trained]}: {', '.join(names)}" + " ‡" * bool(setting.vocabulary)
