@@ -53,15 +53,14 @@ TINY = Sizes(
 def _python(*args: str) -> subprocess.CompletedProcess[str]:
     """Each job has a process of its own, so that it finds the device's memory free."""
     settings = {"XLA_FLAGS": "", "XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_PLATFORMS": ""}
-    done = subprocess.run(
-        [sys.executable, *args],
-        cwd=ROOT,
-        env=settings | os.environ,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-    print(done.stdout, file=sys.stderr)
-    return done
+    command, lines = [sys.executable, "-u", *args], []
+    with subprocess.Popen(
+        command, cwd=ROOT, env=settings | os.environ, stdout=subprocess.PIPE, text=True
+    ) as job:
+        for line in job.stdout or ():  # A stage takes minutes, so its output is shown as it comes.
+            print(line, end="", file=sys.stderr)
+            lines.append(line)
+    return subprocess.CompletedProcess(command, job.returncode, "".join(lines))
 
 
 def check(sizes: Sizes) -> Iterator[Row]:
@@ -79,8 +78,8 @@ def check(sizes: Sizes) -> Iterator[Row]:
 
 def tests(sizes: Sizes) -> Iterator[Row]:
     # Compiling takes most of the time, and that runs on the host's cores.
-    workers = str(min(os.cpu_count() or 1, 8))
-    done = _python("-m", "pytest", "-q", "-n", workers, *sizes.tests)
+    workers = str(min(os.cpu_count() or 1, 16))
+    done = _python("-m", "pytest", "-q", "-n", workers, "--dist", "worksteal", *sizes.tests)
     summary = done.stdout.strip().rpartition("\n")[2]
     yield Row("The library's tests", done.returncode == 0, summary)
 
