@@ -83,7 +83,9 @@ OTHER_FORMS = {
     "`relative_eps=30, clip=30`": Arm("line", (("clip", 30.0), ("relative_eps", 30.0)), 3),
 }
 FORMS_TRIED_ON = "head-chinese", "lora-german", "added-tokens"
-CUT_TRIED_ON = "head-chinese", "lora-german"
+CUT_TRIED_ON = (
+    "head-chinese", "lora-german", "head-70m-finnish", "head-gpt2-german", "head-smol-finnish"
+)  # fmt: skip
 
 CUT = 8192  # With every token, the head takes most of a run's time.
 SETTINGS = {

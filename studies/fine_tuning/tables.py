@@ -107,18 +107,21 @@ def forms(runner: Runner) -> None:
 
 
 def cut_vocabulary(runner: Runner) -> None:
-    """What cutting the vocabulary changes, where a setting has all of it. Nothing is retuned."""
+    """What cutting the vocabulary changes. Each setting keeps the arms that were tuned for it."""
 
-    def row(whole: Setting, size: int) -> list[object]:
-        by_title, _ = study.results(runner, whole)
+    def row(chosen: Setting, size: int) -> list[object]:
+        by_title, _ = study.results(runner, chosen)
         arms = [by_title[x][0] for x in compared]
-        results = study.reported(runner, whole._replace(vocabulary=size), arms)
+        results = study.reported(runner, chosen._replace(vocabulary=size), arms)
         return [_means(results, x) for x in arms]
+
+    def named(chosen: Setting, size: int) -> str:
+        return f"{title(chosen._replace(vocabulary=0))}, {size or 'all'} tokens"
 
     compared = ["The line", "Default AdamW", "Tuned AdamW"]
     rows = (
-        (f"{title(whole)}, {size or 'all'} tokens", functools.partial(row, whole, size))
-        for whole in map(protocol.SETTINGS.__getitem__, protocol.CUT_TRIED_ON)
+        (named(chosen, size), functools.partial(row, chosen, size))
+        for chosen in map(protocol.SETTINGS.__getitem__, protocol.CUT_TRIED_ON)
         for size in (0, protocol.CUT)
     )
     print_rows(["Setting", *compared], rows)
