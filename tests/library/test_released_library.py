@@ -26,9 +26,14 @@ CASES = [
     for path, interface in INTERFACES.items()
     for i, case in enumerate(interface["cases"])
 ]
+# Release 4 has release 3's layouts, so `make test` leaves it to `make test-all`.
+RELEASES = [
+    pytest.param(path, id=path.name, marks=[pytest.mark.slow] if path.name == "4" else [])
+    for path in freeze.RELEASES
+]
 # Release 1 had no `paced`, and its fixtures hold no whole model and no Orbax checkpoint of a state.
-since_release_2 = pytest.mark.parametrize("release", freeze.RELEASES[1:], ids=lambda p: p.name)
-since_release_3 = pytest.mark.parametrize("release", freeze.RELEASES[2:], ids=lambda p: p.name)
+since_release_2 = pytest.mark.parametrize("release", RELEASES[1:])
+since_release_3 = pytest.mark.parametrize("release", RELEASES[2:])
 
 
 def restore(folder, target):
@@ -152,6 +157,7 @@ def test_orbax_checkpoints_hold_the_same_states(release):
         chex.assert_trees_all_equal(restore(release / f"{stem}.orbax", target), pickled)
 
 
+@pytest.mark.slow(but="^[23]")
 @pytest.mark.parametrize(
     "folder",
     [folder for release in freeze.RELEASES for folder in sorted(release.glob("nnx*.orbax"))],
