@@ -8,9 +8,9 @@ from studies.fine_tuning import curves, protocol
 from studies.fine_tuning.protocol import LINE, Arm
 
 Point = Callable[[Arm], np.ndarray]  # An arm's loss and forgetting on the tuning seed.
-_LOWEST_NOTCH = -8
+_LOWEST_NOTCH = -16
 # By ε = 1, every entry of a clipped gradient is below ε, and AdamW has become SGD with momentum.
-_ALWAYS, _LARGER, _SMALLER = (1e-3, 1e-2), (1e-1, 1.0), (1e-4, 1e-5)
+_ALWAYS, _LARGER, _SMALLER = (1e-3, 1e-2), (1e-1, 1.0), (1e-4, 1e-5, 1e-6)
 
 
 def matched(point: Point, arm: Arm) -> Arm:

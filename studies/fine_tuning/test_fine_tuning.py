@@ -23,7 +23,7 @@ def test_a_curve_is_read_where_it_first_reaches_a_loss(loss, value):
     assert found == pytest.approx(value, nan_ok=True)
 
 
-@pytest.mark.parametrize("best_eps", [1e-8, 1e-5, 1e-3, 1e-2, 1e-1])
+@pytest.mark.parametrize("best_eps", [1e-8, 1e-6, 1e-5, 1e-3, 1e-2, 1e-1])
 def test_tuning_matches_the_lines_loss_and_goes_past_the_best_epsilon(best_eps):
     def point(arm):
         options = dict(arm.options) or {"eps": best_eps, "b1": 0.5}
