@@ -111,14 +111,15 @@ def cut_vocabulary(runner: Runner) -> None:
 
     def row(chosen: Setting, size: int) -> list[object]:
         by_title, _ = study.results(runner, chosen)
-        arms = [by_title[x][0] for x in compared]
+        arms = [LINE, faster, ADAMW, by_title["Tuned AdamW"][0]]
         results = study.reported(runner, chosen._replace(vocabulary=size), arms)
         return [_means(results, x) for x in arms]
 
     def named(chosen: Setting, size: int) -> str:
         return f"{title(chosen._replace(vocabulary=0))}, {size or 'all'} tokens"
 
-    compared = ["The line", "Default AdamW", "Tuned AdamW"]
+    faster = protocol.LINES[1]
+    compared = ["The line", f"The line × {faster.factor:.3g}", "Default AdamW", "Tuned AdamW"]
     rows = (
         (named(chosen, size), functools.partial(row, chosen, size))
         for chosen in map(protocol.SETTINGS.__getitem__, protocol.CUT_TRIED_ON)
