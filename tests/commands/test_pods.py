@@ -220,7 +220,10 @@ def test_a_full_disk_keeps_the_last_checkpoint(tiny):
         "resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000)); sys.exit(cli.main())"
     )
     command = ["train", *tiny, "--resume"]
-    done = subprocess.run([sys.executable, "-c", script, *command], capture_output=True, text=True)
+    # Without -B, the limit would also truncate the .pyc files that imports write, and Python
+    # would then fail to import those modules in every later process.
+    python = [sys.executable, "-B", "-c", script]
+    done = subprocess.run([*python, *command], capture_output=True, text=True)
     assert done.stderr.splitlines()[-1].startswith("hilbert-head: Cannot save"), done.stderr
     assert "Traceback" not in done.stderr
     assert cli.main(command) == 0
