@@ -11,6 +11,7 @@ Point = Callable[[Arm], np.ndarray]  # An arm's loss and forgetting on the tunin
 _LOWEST_NOTCH = -16
 # By ε = 1, every entry of a clipped gradient is below ε, and AdamW has become SGD with momentum.
 _ALWAYS, _LARGER, _SMALLER = (1e-3, 1e-2), (1e-1, 1.0), (1e-4, 1e-5, 1e-6)
+EPSILONS = sorted([dict(protocol.ADAMW.options)["eps"], *_SMALLER, *_ALWAYS, *_LARGER])
 
 
 def matched(point: Point, arm: Arm) -> Arm:

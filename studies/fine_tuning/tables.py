@@ -77,14 +77,13 @@ def against_default(runner: Runner) -> None:
 
 def epsilon(runner: Runner) -> None:
     """The line's lead on the tuning seed over AdamW at β1 = 0.9, for each ε that was tried."""
-    columns = [1e-8, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1]
 
     def row(setting: Setting) -> list[object]:
         tried = search.adamw_trials(study.on_tuning_seed(runner, setting), "adamw")
         leads = {x.options: signed(f"{lead:+.3f}") for x, lead in tried.items()}
-        return [leads.get(protocol.adamw(eps=eps).options, "") for eps in columns]
+        return [leads.get(protocol.adamw(eps=eps).options, "") for eps in search.EPSILONS]
 
-    _by_setting([f"ε = {x:g}" for x in columns], row)
+    _by_setting([f"ε = {x:g}" for x in search.EPSILONS], row)
 
 
 def forms(runner: Runner) -> None:
