@@ -44,8 +44,8 @@ def _rows() -> Iterator[list[object]]:
 
     for b2 in (0.95, 0.999):
         body, gaps = optax.adamw(SCHEDULE, b2=b2), dict[str, list]()
-        cold = hh.with_paced_head(body, lambda count: SCHEDULE(count + HALF))
-        warm = hh.with_paced_head(body, SCHEDULE)
+        cold = hh.with_paced_head(body, lambda count: SCHEDULE(count + HALF), weight_decay=1e-4)
+        warm = hh.with_paced_head(body, SCHEDULE, weight_decay=1e-4)
         for seed in range(3):
             params = program.init(seed).params
             params, old, _ = train(body, params, body.init(params), range(HALF), seed)

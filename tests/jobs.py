@@ -12,7 +12,8 @@ import hilbert_head as hh
 
 V, D, ADDED, STORED_AT = 160, 8, 16, 200
 SCHEDULE = optax.cosine_decay_schedule(0.01, 400)
-BODY = optax.adamw(SCHEDULE)
+DECAY = 1e-4
+BODY = optax.adamw(SCHEDULE, weight_decay=DECAY)
 
 
 def routed(head):
@@ -20,13 +21,21 @@ def routed(head):
 
 
 OPTIMIZERS = {
-    "paced": lambda: hh.with_paced_head(BODY, SCHEDULE),
-    "no_carry": lambda: hh.with_paced_head(BODY, SCHEDULE, carry=False, relative_eps=3),
-    "monitored": lambda: hh.with_paced_head(BODY, SCHEDULE, monitor=True, beta=0.6),
-    "monitored_no_carry": lambda: hh.with_paced_head(BODY, SCHEDULE, monitor=True, carry=False),
-    "injected": lambda: optax.inject_hyperparams(hh.with_paced_head)(BODY, SCHEDULE),
+    "paced": lambda: hh.with_paced_head(BODY, SCHEDULE, weight_decay=DECAY),
+    "no_carry": lambda: hh.with_paced_head(
+        BODY, SCHEDULE, weight_decay=DECAY, carry=False, relative_eps=3
+    ),
+    "monitored": lambda: hh.with_paced_head(
+        BODY, SCHEDULE, weight_decay=DECAY, monitor=True, beta=0.6
+    ),
+    "monitored_no_carry": lambda: hh.with_paced_head(
+        BODY, SCHEDULE, weight_decay=DECAY, monitor=True, carry=False
+    ),
+    "injected": lambda: optax.inject_hyperparams(hh.with_paced_head)(
+        BODY, SCHEDULE, weight_decay=DECAY
+    ),
     "injected_no_carry": lambda: routed(optax.inject_hyperparams(hh.paced)(SCHEDULE, carry=False)),
-    "added_tokens": lambda: hh.with_paced_head(BODY, SCHEDULE),
+    "added_tokens": lambda: hh.with_paced_head(BODY, SCHEDULE, weight_decay=DECAY),
     "sinkhorn": lambda: routed(hh.sinkhorn(SCHEDULE)),
     "rownorm": lambda: routed(hh.rownorm(SCHEDULE)),
     "hilbert": lambda: routed(hh.hilbert(0.03)),

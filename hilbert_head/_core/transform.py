@@ -72,20 +72,6 @@ class StatelessRule(Rule[optax.EmptyState]):
         return optax.EmptyState()
 
 
-class Pace(NamedTuple):
-    """What the optimizer that `with_paced_head` wraps has decided for one head, in one step.
-
-    Attributes:
-        rate: A factor on the learning rate. At 0 the head rests, whatever its gradient holds.
-        decay: The share of the weights to subtract, or None.
-        skipped: Whether the state must stay as it was.
-    """
-
-    rate: Array
-    decay: Array | None
-    skipped: Array
-
-
 class _Parameter(NamedTuple):
     """The value that an update will be added to, and the share of it that decays, if any does."""
 
@@ -121,24 +107,17 @@ def as_transformation(
         return _packed(states, params) if states else _state_of_no_heads(rule, params)
 
     def update(
-        updates: optax.Updates,
-        state: Any,
-        params: optax.Params | None = None,
-        *,
-        paces: Sequence[Pace] = (),
-        **_: Any,
+        updates: optax.Updates, state: Any, params: optax.Params | None = None, **_: Any
     ) -> tuple[optax.Updates, optax.OptState]:
         heads = layout.heads(updates)
         if not heads:
             return updates, state
         states = unpacked(state, [_shapes(rule, head) for head in heads])
         rate = jnp.asarray(schedule(state.count) if callable(schedule) else schedule)
-        parameters = _parameters(updates, params, rate, weight_decay, paces)
+        parameters = _parameters(updates, params, rate, weight_decay)
         results = [
-            _step(rule, head.axis, head.value, own, rate, parameter, pace, head.vocab_size)
-            for head, own, parameter, pace in itertools.zip_longest(
-                heads, states, parameters, paces
-            )
+            _step(rule, head.axis, head.value, own, rate, parameter, head.vocab_size)
+            for head, own, parameter in itertools.zip_longest(heads, states, parameters)
         ]
         new_updates, new_states = zip(*results, strict=True)
         return with_leaves(updates, new_updates), _packed(new_states, updates, state)
@@ -156,7 +135,6 @@ def _step(
     state: Any,
     rate: Array,
     parameter: _Parameter | None,
-    pace: Pace | None,
     vocab_size: Array | None,
 ) -> tuple[Array, Any]:
     """Casts everything up once, runs the rule with what all rules share, and casts back."""
@@ -172,10 +150,10 @@ def _step(
         return x.reshape(old.shape).astype(old.dtype)
 
     def run(spec: P | None, *inputs: Any) -> tuple[Array, Any]:
-        rule, x, old, rate, wide_parameter, pace, vocab_size = jax.tree.map(widened, inputs)
+        rule, x, old, rate, wide_parameter, vocab_size = jax.tree.map(widened, inputs)
         rows = Rows.of(x, axis, vocab_size, spec, stored)
         now = old._replace(count=optax.safe_increment(old.count)) if old else old
-        update, new = rule.update(x, now, rows, rate if pace is None else pace.rate * rate)
+        update, new = rule.update(x, now, rows, rate)
         if parameter is not None:
             update = _for_parameter(update, wide_parameter, parameter.value.dtype, rows, now.count)
         # Rounded to the nearest bfloat16, a momentum with a `beta` near 1 would never decay.
@@ -185,13 +163,13 @@ def _step(
             )
             new = new._replace(**{name: value})
         if old:
-            update, new = _unless_finite(x, update, new, old, rows, pace)
+            update, new = _unless_finite(x, update, new, old, rows)
         return jax.tree.map(as_stored, (rows.mask(update), new), (grad, state))
 
     def out_specs(mesh: AbstractMesh, spec: P) -> tuple[P, Any]:
         return spec, sharding.state_specs(state, axis, mesh, spec)
 
-    inputs = rule, grad, state, rate, parameter, pace, vocab_size
+    inputs = rule, grad, state, rate, parameter, vocab_size
     # The sum is only used for its type, which is sharded wherever the gradient or the state is.
     return sharding.on_auto_axes(run, sum(large.values(), grad), out_specs, *inputs)
 
@@ -208,18 +186,13 @@ def _for_parameter(
     return stochastically_rounded(value + update, dtype, rows, count, stream=0) - value
 
 
-def _unless_finite(
-    grad: Array, update: Array, new: Any, old: Any, rows: Rows, pace: Pace | None
-) -> tuple[Array, Any]:
+def _unless_finite(grad: Array, update: Array, new: Any, old: Any, rows: Rows) -> tuple[Array, Any]:
     """A gradient that is not finite makes the whole update NaN, and leaves the state as it was."""
     finite = rows.is_finite(grad)
-    advances, spoilt = finite, jnp.asarray(jnp.nan)
-    if pace is not None:
-        advances, spoilt = finite & ~pace.skipped, jnp.where(pace.rate == 0, 0, spoilt)
-    kept = jax.tree.map(functools.partial(jnp.where, advances), new, old)
+    kept = optax.tree.where(finite, new, old)
     if hasattr(new, "momentum"):  # `update_momentum` has held it, which saves writing it twice.
         kept = kept._replace(momentum=new.momentum)
-    return jnp.where(finite, update, spoilt), kept
+    return jnp.where(finite, update, jnp.nan), kept
 
 
 def _parameters(
@@ -227,7 +200,6 @@ def _parameters(
     params: optax.Params | None,
     rate: Array,
     weight_decay: ArrayLike | None,
-    paces: Sequence[Pace],
 ) -> list[_Parameter]:
     """Each head's own parameter, if any of them decays or is stored in 16 bits."""
     if weight_decay is None:
@@ -239,13 +211,12 @@ def _parameters(
             )
         return []
     heads, leaves = named_leaves(updates), named_leaves(params)
-    decays = [pace.decay for pace in paces] or [None] * len(heads)
+    decay = None
     if not (isinstance(weight_decay, int | float) and weight_decay == 0):
         # A learning rate in 16 bits would round its product with the decay.
-        own = rate.astype(compute_dtype(rate)) * jnp.asarray(weight_decay, compute_dtype(rate))
-        decays = [pace.rate * own for pace in paces] or [own] * len(heads)
+        decay = rate.astype(compute_dtype(rate)) * jnp.asarray(weight_decay, compute_dtype(rate))
     narrow = any(getattr(leaf.value, "dtype", None) in _NARROW for leaf in leaves)
-    if not narrow and all(x is None for x in decays):
+    if not narrow and decay is None:
         return []
     if len(leaves) != len(heads):  # `params` may hold more leaves, which have no gradient here.
         paths = {head.path for head in heads}
@@ -255,7 +226,7 @@ def _parameters(
             f"The update needs a parameter for each of {', '.join(map(str, heads))}. "
             "Pass parameters with the structure of the gradients."
         )
-    return [_Parameter(leaf.value, decay) for leaf, decay in zip(leaves, decays, strict=True)]
+    return [_Parameter(leaf.value, decay) for leaf in leaves]
 
 
 def _shapes(rule: Rule, head: Head) -> Any:

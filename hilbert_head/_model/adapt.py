@@ -17,14 +17,15 @@ from jax import Array, lax
 from hilbert_head._core import options, sharding
 from hilbert_head._core.leaves import named_leaves, with_leaves
 from hilbert_head._core.numerics import unit_scale
+from hilbert_head._model.matching import group_of, sources
 
 Arrays = dict[str, Any]  # By path.
 
-_BODY = re.compile(r"(?:^|(?<=/))inner_states/body/inner_state/")
 _ROW_RMS = re.compile(r"(.*/)?row_rms/\d+")
+_PER_HEAD = re.compile(r"(.*/)?(row_rms|gram|preconditioner)/\d+")
 _MOMENT = re.compile(r"(?P<state>(.*?/)??)(?P<name>mu|nu)(/.*)?")
-_GROUP = re.compile(r"inner_states/[^/]+/inner_state/")
 _HYPERPARAMETER = re.compile(r"(.*/)?hyperparams/.*")
+_RATE = re.compile(r"learning_rate|(\b|_)lr(\b|_)|step_size|scale|factor|multiplier")
 _COUNT = re.compile(r"(.*/)?count")
 # These may be absent from either state, since they follow `carry` and `monitor`.
 _OPTIONAL = re.compile(r"(.*/)?(debt|cut_share|largest_debt|diameter_bound)(/.*)?")
@@ -39,16 +40,22 @@ def adapt_state(
     the schedule, and takes each row's RMS from AdamW's second moment. Any other optimizer's is
     refused. Where nothing shows which one wrote it, `nu` is assumed to be Adam's: a running mean of
     squares, before the bias correction. That is so for plain dictionaries, for Yogi, and for Adamax
-    if its gradients' entries are near 1, where it makes little difference.
+    if no entry of the head's gradient is small.
 
-    **From an earlier release's layout.** Restore the checkpoint without a target, and pass that.
+    **From another layout**, as when clipping, a guard or freezing has moved out of `body` and
+    around `with_paced_head`. Restore the checkpoint without a target, and pass that. Where such a
+    stage keeps something for each parameter, the head's part is that of `new_state`.
 
     **To a grown vocabulary**, with the new tokens last. Old rows keep their state. The RMS of a new
     row of the head starts at the RMS over all old rows, or at the norm of its first gradient if
     that is larger. Adam's second moments, as of the input embedding, start at the old rows' mean.
 
     One call can do both. It can also turn `carry` or `monitor` on or off, and turning `carry` off
-    drops the residual. Injected hyperparameters are always those of `new_state`.
+    drops the residual.
+
+    An injected learning rate keeps its stored value, since the job may have lowered it. That is any
+    hyperparameter with `learning_rate`, `lr`, `step_size`, `scale`, `factor` or `multiplier` in its
+    name. The other hyperparameters are those of `new_state`.
 
     Args:
         old_state: The job's state, as its optimizer had it or as plain dictionaries.
@@ -67,18 +74,21 @@ def adapt_state(
         >>> params = {"embed": {"embedding": jnp.eye(9, 4)}, "lm_head": {"kernel": jnp.eye(4, 9)}}
         >>> adamw = optax.adamw(0.01)
         >>> _, old_state = adamw.update(params, adamw.init(params), params)
-        >>> tx = hh.with_paced_head(adamw, 0.01)
+        >>> tx = hh.with_paced_head(adamw, 0.01, weight_decay=1e-4)
         >>> state = hh.adapt_state(old_state, tx.init(params), b2=0.999)
         >>> int(state.inner_states["head"].inner_state.count)
         1
     """
     new, old = _arrays(new_state), _arrays(old_state)
-    kept = {path: x for path, x in new.items() if _HYPERPARAMETER.fullmatch(path)}
-    old = {path: x for path, x in old.items() if not _HYPERPARAMETER.fullmatch(path)}
-    sources = _sources(new, old)
-    found = kept | {path: old[source] for path, source in sources.items()}
-    used = set(sources.values())
-    left = {path: value for path, value in old.items() if path not in used}
+    places = sources(new, old)
+    used = set(places.values())
+    left = {path: x for path, x in old.items() if path not in used and not _may_go(path, x)}
+    found = {path: old[source] for path, source in places.items()}
+    found |= {x: new[x] for x in new if _HYPERPARAMETER.fullmatch(x) and not _is_rate(x)}
+    found |= _new_rates(new, old, places)
+    if any(group_of(path) is None and group_of(x) == "body" for path, x in places.items()):
+        # A stage has moved out of the body, where it had nothing for the head.
+        found = {path: x for path, x in new.items() if group_of(path) is None} | found
     if fresh := [path for path in new if path not in found and _ROW_RMS.fullmatch(path)]:
         _check_adam(old_state, new_state)
         converted, left = _from_adam(fresh, new, old, left, b2)
@@ -94,17 +104,26 @@ def _arrays(state: optax.OptState) -> Arrays:
     return {re.sub(r"(/(raw_)?value)+$", "", x.path): x.value for x in named_leaves(state)}
 
 
-def _sources(new: Arrays, old: Arrays) -> dict[str, str]:
-    """The old path of each new array that has one."""
-    # A parameter's label may have changed, and its moments then move to the other group.
-    in_any_group = {_GROUP.sub("*/", path): path for path, x in old.items() if np.ndim(x)}
-    found = {}
-    for path in new:
-        # The body's state is where it was, or else it was the state of the whole model.
-        places = path, _BODY.sub("", path, count=1), in_any_group.get(_GROUP.sub("*/", path))
-        if source := next((place for place in places if place in old), None):
-            found[path] = source
-    return found
+def _is_rate(path: str) -> bool:
+    return bool(_HYPERPARAMETER.fullmatch(path) and _RATE.search(path.split("hyperparams/")[-1]))
+
+
+def _new_rates(new: Arrays, old: Arrays, places: dict[str, str]) -> Arrays:
+    """The injected rates that the old state lacks. None may be an old one under another name."""
+    added = {path: x for path, x in new.items() if _is_rate(path) and path not in places}
+    for path in filter(_is_rate, old.keys() - places.values() if added else ()):
+        if not any(np.isclose(old[path], x, atol=0) for x in added.values()):
+            raise ValueError(
+                f"The old state has {path} = {old[path]}, which the job may have lowered. The new "
+                f"one has {', '.join(added)} instead. Give the new one that name or that value."
+            )
+    return added
+
+
+def _may_go(path: str, value: Any) -> bool:
+    """Whether dropping it loses nothing. The state of a head that was frozen is still all zeros."""
+    of_paced = group_of(path) == "head" and _PER_HEAD.fullmatch(path)
+    return bool(_HYPERPARAMETER.fullmatch(path) or (of_paced and not jnp.any(value)))
 
 
 def _check_adam(*states: optax.OptState) -> None:
@@ -121,10 +140,10 @@ def _check_adam(*states: optax.OptState) -> None:
 
 def _check_not_adamax(path: str, mu: Array, nu: Array) -> None:
     """Adamax has Adam's state class, but keeps in `nu` the gradient's size and not its square."""
-    # Adamax's momentum is a fair share of `nu`, and never more. Adam's exceeds it wherever
-    # gradients are small, and is far below it if all are large. Near 1 the two look alike.
-    share = (jnp.abs(mu) / jnp.maximum(nu, jnp.finfo(nu.dtype).tiny)).max()
-    if 0.05 < share <= 1.01 and not 0.1 < nu.max() < 10:
+    # Adamax's momentum is a fair share of `nu`, and never more. Adam's is a fair share of √nu, so
+    # it exceeds `nu` where that is small. Where `nu` is large, the two can look alike.
+    share = jnp.abs(mu) / jnp.maximum(nu, jnp.finfo(nu.dtype).tiny)
+    if share.max() <= 1.01 and jnp.where(nu < 0.01, share, 0).max() > 0.05:
         _fail(f"{path} holds the largest gradients, as Adamax keeps them, and not their squares.")
 
 
@@ -232,7 +251,7 @@ def _grown_rms(old: Array, new: Array) -> Array:
 
     Starting at the RMS over all rows leaves the floor of `relative_eps` where it was.
     """
-    rms, scale = _grown(old, jnp.zeros_like(new)), unit_scale(old.max())
-    squares = (jnp.maximum(rms, 0) * scale) ** 2
-    typical = jnp.sqrt(squares.sum() / jnp.maximum((rms > 0).sum(), 1)) / scale
+    rms, scale = _grown(old, jnp.zeros_like(new)), unit_scale(jnp.abs(old).max())
+    squares = (rms * scale) ** 2
+    typical = jnp.sqrt(squares.sum() / jnp.maximum((rms != 0).sum(), 1)) / scale
     return jnp.where(rms == 0, -typical, rms)

@@ -8,7 +8,7 @@ import optax
 
 from hilbert_head._core import options
 from hilbert_head._core.leaves import Leaf, named_leaves, with_leaves
-from hilbert_head._model import find, names, stand_in
+from hilbert_head._model import find
 from hilbert_head._model.jobs import jobs
 from hilbert_head._model.trees import absent_leaves, is_whole_box
 
@@ -28,22 +28,7 @@ class FoundHead(NamedTuple):
 
 
 def model_of(params: optax.Params) -> find.Model:
-    """Inside `with_paced_head`, the head's stand-in counts as masked.
-
-    It is known by its shape, and in a toy model of that very width by its name too.
-    """
-    leaves = named_leaves(params)
-    others = [x for x in leaves if x.shape not in stand_in.SHAPES]
-    widths = find.read_model(others).widths if len(others) < len(leaves) else ()
-
-    def is_stand_in(x: Leaf) -> bool:
-        if x.shape not in stand_in.SHAPES:
-            return False
-        return x.shape[0] not in widths or names.is_named_head(x) or names.is_table(x)
-
-    taken = [Leaf(x.path, optax.MaskedNode()) for x in leaves if is_stand_in(x)]
-    present = [x for x in leaves if not is_stand_in(x)]
-    return find.read_model(present, absent_leaves(params) + taken)
+    return find.read_model(named_leaves(params), absent_leaves(params))
 
 
 def _label_tree(params: optax.Params, labels: list[str]) -> Any:
@@ -51,6 +36,12 @@ def _label_tree(params: optax.Params, labels: list[str]) -> Any:
         return next(iter(jax.tree.leaves(node)), None)
 
     return jax.tree.map(unboxed, with_leaves(params, labels), is_leaf=is_whole_box)
+
+
+def labels_for(params: optax.Params, heads: list[Leaf]) -> Any:
+    paths = {x.path for x in heads}
+    labels = ["head" if x.path in paths else "body" for x in named_leaves(params)]
+    return _label_tree(params, labels)
 
 
 def _untied_heads(model: find.Model, head: str | Sequence[str] | None, call: str) -> list[Leaf]:
@@ -105,10 +96,7 @@ def head_labels(
         return params
     heads = _untied_heads(model, head, "functools.partial(hilbert_head.head_labels, head={!r})")
     _check_axes(model, heads, vocab_axis)
-    paths = {x.path for x in heads}
-    return _label_tree(
-        params, ["head" if x.path in paths else "body" for x in named_leaves(params)]
-    )
+    return labels_for(params, heads)
 
 
 def model_labels(
@@ -122,7 +110,7 @@ def model_labels(
     They are "head"; "embedding", on tables of tokens or positions; "matrix", on hidden layers'
     kernels, stacked or not; and "other", on gains, biases, convolutions, routers and all else.
     A tied table is an "embedding", unless you name it as `head`. Inside `with_paced_head` the
-    head is an "embedding" too, and so keeps that group's weight decay.
+    head is masked, so no leaf is a "head".
 
     Args:
         params: The parameter tree.
@@ -147,7 +135,7 @@ def model_labels(
     _check_axes(model, heads, vocab_axis)
     labels = {x.path: job for x, job in zip(model.leaves, jobs(model), strict=True)}
     labels |= {x.path: "head" for x in heads}
-    return _label_tree(params, [labels.get(x.path, "embedding") for x in named_leaves(params)])
+    return _label_tree(params, [labels[x.path] for x in model.leaves])
 
 
 def find_head(

@@ -7,11 +7,7 @@ import jax
 import optax
 from jax.tree_util import GetAttrKey
 
-from hilbert_head._core.leaves import OUTPUT_AXIS, Leaf, named_leaves, path_of
-
-
-def by_path(tree: Any) -> dict[str, Any]:
-    return {leaf.path: leaf.value for leaf in named_leaves(tree)}
+from hilbert_head._core.leaves import OUTPUT_AXIS, Leaf, path_of
 
 
 def is_masked(node: Any) -> bool:

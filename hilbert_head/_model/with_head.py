@@ -1,19 +1,16 @@
 """One call that gives a whole model's optimizer a `paced` head."""
 
-import functools
 import logging
 import numbers
-import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from hilbert_head._core.leaves import Layout, Leaf, named_leaves
+from hilbert_head._core.leaves import Layout, Leaf
 from hilbert_head._core.transform import Transformation
-from hilbert_head._model import stand_in, wrapped
 from hilbert_head._model.find import (
     KEEP_PLAIN,
     Model,
@@ -22,9 +19,8 @@ from hilbert_head._model.find import (
     require_matrix,
     vocab_axis_of,
 )
-from hilbert_head._model.labels import model_of
-from hilbert_head._model.probe import Treatment, treatment
-from hilbert_head._model.trees import absent_leaves, by_path
+from hilbert_head._model.labels import labels_for, model_of
+from hilbert_head._model.whole_model import refuse_wrappers
 from hilbert_head._optimizers.paced import DEFAULT_BETA, clip_or_default, paced
 
 LOGGER = logging.getLogger("hilbert_head")
@@ -33,18 +29,14 @@ _CENTRING = {
     False: "not centred",
     None: "centred if the loss ignores the mean row",
 }
+_NO_DECAY = """with_paced_head needs weight_decay, which is the head's own and may be 0:
 
+    tx = with_paced_head(optax.adamw(lr, weight_decay=0.1), lr, weight_decay=0.1)
 
-class _Plan(NamedTuple):
-    """What was found out about one model and one optimizer. It holds no array."""
+body never sees the head, so nothing in it reaches the head. Clipping, freezing and guards against \
+bad steps go outside, as do accumulation and any later schedule:
 
-    treatments: dict[str, Treatment]  # By the head's path.
-    layout: dict[str, Any]  # `paced`'s `center` and `vocab_axis`.
-
-
-# `optax.inject_hyperparams` calls `with_paced_head` again on every step, so plans are kept with the
-# optimizer that they describe, for as long as that lives.
-_PLANS: weakref.WeakKeyDictionary[Any, dict[tuple, _Plan]] = weakref.WeakKeyDictionary()
+    tx = optax.chain(optax.clip_by_global_norm(1.0), tx)"""
 
 
 def layout_for(heads: list[Leaf], model: Model, given: dict[str, Any]) -> dict[str, Any]:
@@ -100,12 +92,12 @@ def with_paced_head(
     body: optax.GradientTransformation,
     learning_rate: optax.ScalarOrSchedule,
     *,
+    weight_decay: ArrayLike | None = None,
     head: str | Sequence[str] | None = None,
     clip: ArrayLike | None = None,
     carry: bool = True,
     beta: ArrayLike = DEFAULT_BETA,
     relative_eps: ArrayLike | None = None,
-    weight_decay: ArrayLike | None = None,
     center: bool | None = None,
     monitor: bool = False,
     mu_dtype: DTypeLike | None = None,
@@ -113,12 +105,12 @@ def with_paced_head(
     vocab_size: int | None = None,
     replicated: bool = False,
 ) -> Transformation:
-    """`paced` on the head, and `body` on everything else.
+    """`paced` on the head, at a learning rate in AdamW's units, and `body` on everything else.
 
-    The head gets `paced`'s direction, and everything else that `body` did for it still happens: its
-    decoupled weight decay, clipping by the global norm, freezing, skipping a bad step, and a change
-    of the learning rate in its state. For what cannot be carried over, `init` raises and says what
-    to write instead.
+    This is an `optax.partition` that finds the head. `body` never sees the head, which has only
+    `learning_rate` and `weight_decay`. Whatever concerns the whole model goes around the result, as
+    it would go around `optax.adamw`: clipping, freezing, accumulation, skipping bad steps, and any
+    stage that scales or averages the updates.
 
     With the defaults, no two rows of the head's update are further apart than 2 · √d times the
     learning rate, where d is the hidden size. Times the hidden state's norm, that is the most that
@@ -129,15 +121,16 @@ def with_paced_head(
     and "body".
 
     Args:
-        body: The optimizer that the model had.
-        learning_rate: The head's learning rate or schedule. Give the one that it had in `body`.
+        body: A complete optimizer for the other parameters, with its own learning rate.
+        learning_rate: The learning rate or schedule that AdamW would have on the head, even if
+            `body` is Muon or SGD.
+        weight_decay: Required. The head's decoupled decay, times `learning_rate` as in AdamW.
         head: The head's path, or several. By default it is searched for.
         clip: The largest norm of a row, in units of √d · `learning_rate`. By default 1, or 8
             without `carry`. An update's diameter is at most twice that.
         carry: Whether what is clipped is added to later updates. False keeps no V × d state.
         beta: Momentum. Without `carry` there is none.
         relative_eps: A further floor, like Adam's ε, in units of the RMS over all rows.
-        weight_decay: A decoupled decay, times `learning_rate` as in AdamW, that replaces `body`'s.
         center: Whether to subtract the mean row. By default, where the loss ignores it.
         monitor: Whether to record a bound on each update's diameter, for `read_geometry`.
         mu_dtype: The type of the error-feedback residual. By default the head's.
@@ -147,14 +140,14 @@ def with_paced_head(
 
     Returns:
         An Optax optimizer for the whole model. Its `init` raises a ValueError if the head is
-        missing or in doubt, and the message lists the candidates.
+        missing or in doubt, or if `body` has one of Optax's wrappers that belong outside.
 
     References:
         - Somasundaram et al., *Toward a First-Principles Update Geometry for the Language-Model
           Head*, arXiv 2608.22253v2.
 
     Examples:
-        >>> tx = hh.with_paced_head(optax.adam(0.01), 0.01)
+        >>> tx = hh.with_paced_head(optax.adam(0.01), 0.01, weight_decay=0)
         >>> params = {"embed": {"embedding": jnp.eye(9, 4)}, "lm_head": {"kernel": jnp.eye(4, 9)}}
         >>> updates, state = tx.update(params, tx.init(params), params)
         >>> bool(hh.diameter(updates["lm_head"]["kernel"], vocab_axis=1) <= 2 * 4**0.5 * 0.01)
@@ -162,61 +155,35 @@ def with_paced_head(
     """
     if not (hasattr(body, "init") and hasattr(body, "update")):
         raise TypeError(f"body must be an optimizer, such as optax.adamw(3e-3), but is {body!r}.")
-    own_decay = weight_decay is not None
+    if weight_decay is None:
+        raise TypeError(_NO_DECAY)
     given: dict[str, Any] = dict(
         clip=clip, carry=carry, beta=beta, relative_eps=relative_eps, center=center,
-        weight_decay=weight_decay if own_decay else 0.0, monitor=monitor, mu_dtype=mu_dtype,
+        weight_decay=weight_decay, monitor=monitor, mu_dtype=mu_dtype,
         vocab_axis=vocab_axis, vocab_size=vocab_size, replicated=replicated,
     )  # fmt: skip
     paced(learning_rate, **given)  # A bad option should raise now, and not at `init`.
-    inner = optax.with_extra_args_support(body)
-    plans = _PLANS.setdefault(body.update, {})
-    log_once = functools.cache(LOGGER.info)
 
-    def plan_for(params: optax.Params, *, at_init: bool) -> _Plan:
-        shapes = tuple((x.path, x.shape) for x in named_leaves(params) + absent_leaves(params))
-        key = shapes, repr((head, center, vocab_axis, own_decay))
-        if at_init or key not in plans:
-            model = model_of(params)
+    def partition_for(tree: optax.Params, *, log: bool = False) -> Transformation:
+        """The head's options depend on the model, which only `init` and `update` are shown."""
+        heads, options = [], given
+        if jax.tree.leaves(tree):  # `optax.tree.map_params` probes with an empty tree.
+            model = model_of(tree)
             heads = find_heads(model, head, "with_paced_head(..., head={!r})")
-            heads = [x for x in model.leaves if x in heads]  # In the order of the state.
-            layout = layout_for(heads, model, given)
-            log_once(describe(heads, model, learning_rate, given | layout))
-            schedule = learning_rate if callable(learning_rate) else lambda _: learning_rate
-            found = {
-                x.path: treatment(inner, params, x, schedule, own_decay=own_decay) for x in heads
-            }
-            plans[key] = _Plan(found, layout)
-        return plans[key]
-
-    def of_heads(tree: optax.Params, plan: _Plan) -> optax.Params:
-        return stand_in.masked(tree, {x.path for x in named_leaves(tree)} - set(plan.treatments))
-
-    def packed(of_body: optax.OptState, of_head: optax.OptState) -> optax.PartitionState:
-        groups = {"head": optax.MaskedState(of_head), "body": optax.MaskedState(of_body)}
-        return optax.PartitionState(groups)
+            options = given | layout_for(heads, model, given)
+            if log:
+                LOGGER.info(describe(heads, model, learning_rate, options))
+        groups = {"head": paced(learning_rate, **options), "body": body}
+        return optax.partition(groups, lambda tree: labels_for(tree, heads))
 
     def init(params: optax.Params) -> optax.OptState:
-        if not jax.tree.leaves(params):  # `optax.tree.map_params` probes with such a tree.
-            return packed(inner.init(params), paced(learning_rate, **given).init(params))
-        plan = plan_for(params, at_init=True)
-        of_head = paced(learning_rate, **given | plan.layout).init(of_heads(params, plan))
-        return packed(wrapped.init(inner, plan.treatments, params), of_head)
+        state: Any = partition_for(params, log=True).init(params)
+        refuse_wrappers(state.inner_states["body"])
+        return state
 
     def update(
         updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra: Any
     ) -> tuple[optax.Updates, optax.OptState]:
-        if not jax.tree.leaves(updates):
-            return updates, state
-        plan = plan_for(updates, at_init=False)
-        of_body, of_head = (state.inner_states[x].inner_state for x in ("body", "head"))
-        new, of_body, grads, paces = wrapped.update(
-            inner, plan.treatments, updates, of_body, params, extra
-        )
-        steps, of_head = paced(learning_rate, **given | plan.layout).update(
-            of_heads(stand_in.replaced(updates, grads), plan), of_head, params, paces=paces
-        )
-        new = stand_in.replaced(new, by_path(steps))
-        return new, packed(of_body, of_head)
+        return partition_for(updates).update(updates, state, params, **extra)
 
     return Transformation(init, update)

@@ -76,5 +76,7 @@ def build(head: str, layer: str, peak: float, steps: int, options: dict[str, Any
         # Beside adapters, an embedding might be trained for the input alone, so we say that
         # it is the head.
         tied = "embed/embedding" if layer == "embed" else None
-        tx = hh.with_paced_head(body, of_head, head=tied, carry=head == "line", **options)
+        tx = hh.with_paced_head(
+            body, of_head, weight_decay=1e-4, head=tied, carry=head == "line", **options
+        )
     return optax.chain(optax.clip_by_global_norm(1.0), tx)

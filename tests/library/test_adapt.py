@@ -44,7 +44,9 @@ def paced_state(state):
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
 def test_from_adamw_the_body_the_schedule_and_the_row_rms_go_on(tied, carry):
     old = trained(ADAMW, [model(x, tied) for x in GRADS[:10]])
-    tx = hh.with_paced_head(ADAMW, SCHEDULE, carry=carry, clip=100.0, beta=0, center=False)
+    tx = hh.with_paced_head(
+        ADAMW, SCHEDULE, weight_decay=0, carry=carry, clip=100.0, beta=0, center=False
+    )
     grads = model(GRADS[10], tied)
     state = hh.adapt_state(old, tx.init(grads), b2=B2)
     chex.assert_trees_all_equal_shapes_and_dtypes(state, tx.init(grads))
@@ -70,7 +72,7 @@ def test_from_adamw_the_body_the_schedule_and_the_row_rms_go_on(tied, carry):
 )
 def test_wrappers_may_stand_around_both(wrap):
     old = trained(wrap(ADAMW), [model(x) for x in GRADS[:5]])
-    tx = wrap(hh.with_paced_head(ADAMW, SCHEDULE))
+    tx = wrap(hh.with_paced_head(ADAMW, SCHEDULE, weight_decay=0))
     state = hh.adapt_state(old, tx.init(model(GRADS[0])), b2=B2)
     before, after = (optax.tree.get(x, "ScaleByAdamState") for x in (old, state))
     chex.assert_trees_all_equal(after.mu["mlp"], before.mu["mlp"])
@@ -98,7 +100,7 @@ def test_from_an_adamw_that_had_the_head_as_its_group():
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
 def test_old_rows_go_on_as_they_would_have(tied, options):
     """The mean row is left out here, since centring averages over the new rows too."""
-    tx = hh.with_paced_head(ADAMW, SCHEDULE, center=False, **options)
+    tx = hh.with_paced_head(ADAMW, SCHEDULE, weight_decay=0, center=False, **options)
     old = trained(tx, [model(x[:OLD], tied) for x in GRADS[:9]])
     state = hh.adapt_state(old, tx.init(model(GRADS[0], tied)))
     for grad in GRADS[9:12]:
@@ -116,7 +118,9 @@ def test_old_rows_go_on_as_they_would_have(tied, options):
 @pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
 def test_new_rows_start_without_a_burst(carry, scale):
     """Late in a run, a row that started from an RMS of zero would come out 25 times too large."""
-    tx = hh.with_paced_head(optax.adam(LR), LR, carry=carry, clip=1000.0, center=False)
+    tx = hh.with_paced_head(
+        optax.adam(LR), LR, weight_decay=0, carry=carry, clip=1000.0, center=False
+    )
     steady = ref.unit(GRADS[0]).astype(np.float32)
     old = trained(tx, [model(steady[:OLD])] * 1001)
     grads = model(np.concatenate([steady[:OLD], scale * steady[OLD:]]))
@@ -140,7 +144,10 @@ def test_padding_can_become_tokens():
 
 
 def test_one_call_switches_and_grows():
-    tx, old = hh.with_paced_head(ADAMW, SCHEDULE), trained(ADAMW, [model(x[:OLD]) for x in GRADS])
+    tx, old = (
+        hh.with_paced_head(ADAMW, SCHEDULE, weight_decay=0),
+        trained(ADAMW, [model(x[:OLD]) for x in GRADS]),
+    )
     fresh = tx.init(model(GRADS[0]))
     switched = hh.adapt_state(old, tx.init(model(GRADS[0][:OLD])), b2=B2)
     chex.assert_trees_all_equal(hh.adapt_state(old, fresh, b2=B2), hh.adapt_state(switched, fresh))
@@ -170,7 +177,7 @@ def test_an_nnx_optimizer():
     small, large = Nnx(OLD), Nnx(NEW)
     old = nnx.Optimizer(small, ADAMW, wrt=nnx.Param)
     step(small, old)
-    new = nnx.Optimizer(large, hh.with_paced_head(ADAMW, SCHEDULE), wrt=nnx.Param)
+    new = nnx.Optimizer(large, hh.with_paced_head(ADAMW, SCHEDULE, weight_decay=0), wrt=nnx.Param)
     nnx.update(new, hh.adapt_state(nnx.state(old), nnx.state(new), b2=B2))
     step(large, new)
     assert new.step[...] == paced_state(new.opt_state).count[...] == 2
@@ -182,7 +189,10 @@ def test_an_nnx_optimizer():
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 @pytest.mark.parametrize("from_adamw", [False, True])
 def test_on_a_mesh(kind, from_adamw):
-    mesh, tx = jax.make_mesh((4, 2), ("a", "b"), (kind,) * 2), hh.with_paced_head(ADAMW, SCHEDULE)
+    mesh, tx = (
+        jax.make_mesh((4, 2), ("a", "b"), (kind,) * 2),
+        hh.with_paced_head(ADAMW, SCHEDULE, weight_decay=0),
+    )
 
     def adapted(place):
         old = trained(ADAMW if from_adamw else tx, [place(model(x[:OLD])) for x in GRADS[:2]])
@@ -201,7 +211,7 @@ def test_on_a_mesh(kind, from_adamw):
 
 
 def test_the_result_shares_no_memory_with_the_input():
-    tx, grads = hh.with_paced_head(ADAMW, SCHEDULE), model(GRADS[0])
+    tx, grads = hh.with_paced_head(ADAMW, SCHEDULE, weight_decay=0), model(GRADS[0])
     old, fresh = trained(ADAMW, [grads]), tx.init(grads)
     copies = jax.tree.map(np.array, (old, fresh))
     jax.jit(tx.update, donate_argnums=1)(grads, hh.adapt_state(old, fresh, b2=B2))
@@ -222,7 +232,7 @@ def test_the_result_shares_no_memory_with_the_input():
     ids=["fewer tokens", "narrower", "wider", "another layer grew", "a new layer", "a layer less"],
 )
 def test_a_state_that_does_not_fit_raises_with_both_shapes(changed, message, from_adamw):
-    tx = hh.with_paced_head(ADAMW, SCHEDULE)
+    tx = hh.with_paced_head(ADAMW, SCHEDULE, weight_decay=0)
     old = (ADAMW if from_adamw else tx).init(model(GRADS[0][:OLD]))
     with pytest.raises(ValueError, match=message):
         hh.adapt_state(old, tx.init(changed), b2=B2)
@@ -231,10 +241,12 @@ def test_a_state_that_does_not_fit_raises_with_both_shapes(changed, message, fro
 def test_a_switch_needs_adamw_and_its_b2():
     tree = model(GRADS[0])
     with pytest.raises(ValueError, match="b2"):
-        hh.adapt_state(ADAMW.init(tree), hh.with_paced_head(ADAMW, LR).init(tree))
+        hh.adapt_state(ADAMW.init(tree), hh.with_paced_head(ADAMW, LR, weight_decay=0).init(tree))
     sgd = optax.sgd(LR, 0.9)
     with pytest.raises(ValueError, match="0 second moments"):
-        hh.adapt_state(sgd.init(tree), hh.with_paced_head(sgd, LR).init(tree), b2=B2)
+        hh.adapt_state(
+            sgd.init(tree), hh.with_paced_head(sgd, LR, weight_decay=0).init(tree), b2=B2
+        )
 
 
 @pytest.mark.parametrize("scale", [1e-3, 1e4])
@@ -244,13 +256,17 @@ def test_a_switch_needs_adamw_and_its_b2():
 def test_another_optimizers_second_moment_is_refused(optimizer, scale):
     trees, body = [model(scale * x / np.abs(GRADS).max()) for x in GRADS], optimizer(LR)
     with pytest.raises(ValueError, match="Adam"):
-        hh.adapt_state(trained(body, trees), hh.with_paced_head(body, LR).init(trees[0]), b2=0.999)
+        hh.adapt_state(
+            trained(body, trees),
+            hh.with_paced_head(body, LR, weight_decay=0).init(trees[0]),
+            b2=0.999,
+        )
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1e-3, 1, 1e4])
 def test_adam_is_not_taken_for_adamax(scale):
     trees = [model(scale * x / np.abs(GRADS).max()) for x in GRADS]
-    fresh = hh.with_paced_head(ADAMW, LR).init(trees[0])
+    fresh = hh.with_paced_head(ADAMW, LR, weight_decay=0).init(trees[0])
     assert paced_state(hh.adapt_state(trained(ADAMW, trees), fresh, b2=B2)).count == len(trees)
 
 

@@ -84,7 +84,11 @@ def test_nnx(one_line):
         return loss
 
     model = Nnx(nnx.Rngs(0))
-    tx = hh.with_paced_head(optax.adamw(0.05), 0.05, clip=0.25) if one_line else optimizer()
+    tx = (
+        hh.with_paced_head(optax.adamw(0.05), 0.05, weight_decay=0, clip=0.25)
+        if one_line
+        else optimizer()
+    )
     opt = nnx.Optimizer(model, tx, wrt=nnx.Param)
     losses = [float(step(model, opt)) for _ in range(25)]
     if one_line:
@@ -97,9 +101,11 @@ def test_nnx(one_line):
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: hh.with_paced_head(optax.adamw(0.05), 0.05),
-        lambda: optax.inject_hyperparams(hh.with_paced_head)(optax.adamw(0.05), 0.05),
-        lambda: optax.MultiSteps(hh.with_paced_head(optax.adamw(0.05), 0.05), 1),
+        lambda: hh.with_paced_head(optax.adamw(0.05), 0.05, weight_decay=0),
+        lambda: optax.inject_hyperparams(hh.with_paced_head)(
+            optax.adamw(0.05), 0.05, weight_decay=0
+        ),
+        lambda: optax.MultiSteps(hh.with_paced_head(optax.adamw(0.05), 0.05, weight_decay=0), 1),
         lambda: optax.partition(
             {"head": hh.paced(0.05), "body": optax.adamw(0.05)}, hh.head_labels
         ),
@@ -150,7 +156,7 @@ def test_equinox():
 
 
 def test_a_filtered_equinox_head_is_not_mistaken_for_a_tie():
-    key, tx = jax.random.key(0), hh.with_paced_head(optax.adamw(0.05), 0.05)
+    key, tx = jax.random.key(0), hh.with_paced_head(optax.adamw(0.05), 0.05, weight_decay=0)
     model = Equinox(eqx.nn.Embedding(V, D, key=key), eqx.nn.Linear(D, V, key=key), jnp.tanh)
     with pytest.raises(ValueError, match="filtered out"):
         tx.init(eqx.filter(model, lambda x: x is model.embed.weight))

@@ -36,7 +36,7 @@ UNTIED = TIED | {"lm_head": {"kernel": ROWS.T}}
     ],
 )
 def test_the_choice_is_logged_once(params, learning_rate, options, facts, bound, caplog):
-    tx = hh.with_paced_head(optax.sgd(1), learning_rate, **options)
+    tx = hh.with_paced_head(optax.sgd(1), learning_rate, weight_decay=0, **options)
     with caplog.at_level(logging.INFO, "hilbert_head"):
         jax.eval_shape(tx.init, params)
         tx.update(params, tx.init(params))
@@ -81,7 +81,9 @@ def test_the_monitor_is_never_below_the_diameter(dtype):
 
 
 def test_the_monitor_changes_no_update_and_is_read_through_the_one_line():
-    plain, watched = (hh.with_paced_head(optax.sgd(1), 0.01, monitor=x) for x in (False, True))
+    plain, watched = (
+        hh.with_paced_head(optax.sgd(1), 0.01, weight_decay=0, monitor=x) for x in (False, True)
+    )
     state = watched.init(UNTIED)
     assert np.isnan(hh.read_geometry(state)["diameter_bound"])
     update, state = watched.update(UNTIED, state)

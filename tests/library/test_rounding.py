@@ -107,7 +107,7 @@ def in_bfloat16(tx):
     "wrap", [lambda tx: tx, lambda tx: optax.apply_if_finite(optax.MultiSteps(tx, 2), 3)]
 )
 def test_the_one_line_learns_as_it_does_in_float32(rate, wrap):
-    tx = wrap(hh.with_paced_head(optax.set_to_zero(), rate))
+    tx = wrap(hh.with_paced_head(optax.set_to_zero(), rate, weight_decay=0))
     narrow = in_bfloat16(tx)
     params = optax.tree.cast(narrow["params"], jnp.float32)
     before, batches = jobs.loss(params, jobs.tokens(0, 1024)), jobs.tokens(1, 4000, 64)
@@ -117,7 +117,10 @@ def test_the_one_line_learns_as_it_does_in_float32(rate, wrap):
 
 
 def test_a_resumed_run_is_exact():
-    tx, batches = hh.with_paced_head(optax.adamw(1e-4), 1e-4), np.array(jobs.tokens(1, 20, 64))
+    tx, batches = (
+        hh.with_paced_head(optax.adamw(1e-4), 1e-4, weight_decay=0),
+        np.array(jobs.tokens(1, 20, 64)),
+    )
     half = jobs.train(tx, in_bfloat16(tx), tuple(batches[:, :10]))[0]
     restored = serialization.from_bytes(in_bfloat16(tx), serialization.to_bytes(half))
     unbroken = jobs.train(tx, in_bfloat16(tx), tuple(batches))[0]

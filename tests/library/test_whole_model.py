@@ -49,7 +49,7 @@ def test_one_line_is_right_on_every_tree(model):
         nested(flat, BOXES.get(model["box"], lambda x: x)),
         model["head"] or model["embedding"],
     )
-    found = first_step(hh.with_paced_head(body, 0.01), tree)
+    found = first_step(hh.with_paced_head(body, 0.01, weight_decay=0), tree)
     alone = hh.paced(0.01, vocab_axis=model["vocab_axis"])
     np.testing.assert_allclose(found.pop(head), ref.once(alone, flat[head]), atol=1e-6)
     chex.assert_trees_all_equal(
@@ -59,7 +59,9 @@ def test_one_line_is_right_on_every_tree(model):
 
 def test_a_shared_nnx_variable_is_seen_as_tied():
     flat = arrays({"ln_f/scale": (8,), "lm_head/kernel": (30, 8)})
-    found = first_step(hh.with_paced_head(optax.sgd(1), 0.01), nested(flat))["lm_head/kernel"]
+    found = first_step(hh.with_paced_head(optax.sgd(1), 0.01, weight_decay=0), nested(flat))[
+        "lm_head/kernel"
+    ]
     wanted = ref.once(hh.paced(0.01, vocab_axis=0, center=False), flat["lm_head/kernel"])
     np.testing.assert_allclose(found, wanted, atol=1e-6)
 
@@ -74,22 +76,22 @@ def test_a_shared_nnx_variable_is_seen_as_tied():
 def test_doubt_is_refused_with_an_argument_that_works(shapes):
     tree = nested(arrays(shapes))
     with pytest.raises(ValueError, match=r"with_paced_head\(\.\.\., head=") as caught:
-        hh.with_paced_head(optax.sgd(1), 0.01).init(tree)
+        hh.with_paced_head(optax.sgd(1), 0.01, weight_decay=0).init(tree)
     head = re.search(r"head='(.*?)'", str(caught.value))[1]
-    step = first_step(hh.with_paced_head(optax.sgd(1), 0.01, head=head), tree)[head]
+    step = first_step(hh.with_paced_head(optax.sgd(1), 0.01, weight_decay=0, head=head), tree)[head]
     assert 0 < np.abs(step).max() < 0.06
 
 
 def test_bad_arguments_are_refused_when_built():
     with pytest.raises(TypeError, match="body must be an optimizer"):
-        hh.with_paced_head(optax.adamw, 0.01)
+        hh.with_paced_head(optax.adamw, 0.01, weight_decay=0)
     with pytest.raises(ValueError, match="clip"):
-        hh.with_paced_head(optax.sgd(1), 0.01, clip=0)
+        hh.with_paced_head(optax.sgd(1), 0.01, weight_decay=0, clip=0)
 
 
 def test_its_state_is_that_of_a_partition():
     tree = nested(arrays({"embed/embedding": (30, 8), "lm_head/kernel": (8, 30)}))
-    tx = hh.with_paced_head(optax.adam(1), 0.01)
+    tx = hh.with_paced_head(optax.adam(1), 0.01, weight_decay=0)
     by_hand = optax.partition({"head": hh.paced(0.01), "body": optax.adam(1)}, hh.head_labels)
     chex.assert_trees_all_equal(tx.init(tree), by_hand.init(tree))
     marked = optax.tree_map_params(tx, lambda _: "parameter", tx.init(tree))
@@ -139,7 +141,7 @@ def test_what_is_not_muons():
 @each_model
 def test_model_labels_inside_with_paced_head(model):
     groups = dict.fromkeys(["embedding", "matrix", "other"], optax.trace(0.9))
-    tx = hh.with_paced_head(optax.partition(groups, hh.model_labels), 0.01)
+    tx = hh.with_paced_head(optax.partition(groups, hh.model_labels), 0.01, weight_decay=0)
     state = jax.eval_shape(tx.init, nested(arrays(model["params"])))
     assert len(jax.tree.leaves(state.inner_states["body"])) == len(model["params"]) - 1
 
@@ -150,7 +152,7 @@ def test_model_labels_inside_with_paced_head(model):
 def test_a_frozen_head_does_not_turn_the_table_into_one(name, head, found):
     rows = jnp.asarray(ref.small())
     params = {"embed": {"embedding": rows}, name: {"kernel": rows.T}}
-    inner = hh.with_paced_head(optax.sgd(1.0), 0.01, head=head)
+    inner = hh.with_paced_head(optax.sgd(1.0), 0.01, weight_decay=0, head=head)
     tx = optax.partition({"on": inner, "off": optax.set_to_zero()}, {"embed": "on", name: "off"})
     if not found:
         with pytest.raises(ValueError, match=r"masked.*head="):
@@ -184,6 +186,6 @@ def test_a_haliax_array_is_masked_whole(monkeypatch):
     monkeypatch.setitem(sys.modules, "haliax", types.SimpleNamespace(NamedArray=NamedArray))
     rows = jnp.asarray(ref.small())
     params = {name: {"weight": NamedArray(rows)} for name in ("embed", "lm_head")}
-    tx = hh.with_paced_head(optax.adamw(1.0, mask=mask), 0.01)
+    tx = hh.with_paced_head(optax.adamw(1.0, mask=mask), 0.01, weight_decay=0)
     step = tx.update(params, tx.init(params), params)[0]["lm_head"]["weight"].array
     assert 0.04 < ref.diameter(step) <= 0.08

@@ -142,7 +142,7 @@ def test_named_tied_and_stacked_heads():
 
 def test_the_log_line_is_the_one_shown(caplog):
     with caplog.at_level("INFO", "hilbert_head"):
-        hh.with_paced_head(optax.adamw(3e-3), 3e-3).init(nested(MODEL))
+        hh.with_paced_head(optax.adamw(3e-3), 3e-3, weight_decay=0).init(nested(MODEL))
     assert blocks(ROOT / "docs/heads.md", "text") == [f"{caplog.messages[-1]}\n"]
 
 
@@ -162,7 +162,7 @@ def test_nats_both_ways():
     def worst_case(tx):  # The hidden state has the largest norm, and lies along the farthest pair.
         return ref.diameter(first_step(tx, MODEL)["lm_head/kernel"].T) * 2 * 16**0.5
 
-    clipped = hh.with_paced_head(optax.adamw(3e-3), 3e-3, clip=0.1)
+    clipped = hh.with_paced_head(optax.adamw(3e-3), 3e-3, weight_decay=0, clip=0.1)
     assert 0.9 < worst_case(clipped) / recipes.nats_per_step(3e-3, gain, clip=0.1) <= 1
     assert 0.009 < worst_case(recipes.within_budget(optax.adamw(3e-3), 0.01, gain)) <= 0.01
 
