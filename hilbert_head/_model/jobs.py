@@ -32,14 +32,14 @@ def jobs(model: Model) -> list[str]:
         paired = permuted[parent, *sorted(leaf.shape)] > 1
         # In a block with no number, one axis counts the layers.
         scanned = has(f"{names.BLOCKS}|{names.MLP}|stacked", parent) and not has(r"\d+", parent)
-        inner = names.is_in_block(leaf) or has(names.MLP, leaf.path)
+        inner = names.is_in_block(leaf) or names.is_mlp(leaf)
         fits = sum(n > 1 for n in leaf.shape) - scanned >= 2 and set(leaf.shape) & model.widths
-        return paired and inner and bool(fits) and not has(names.ADAPTER, leaf.path)
+        return paired and inner and bool(fits) and not names.is_adapter(leaf)
 
     def job(leaf: Leaf) -> str:
         if len(leaf.shape) < 2 or names.is_bias_or_gain(leaf):
             return "other"
-        if names.is_table(leaf):
+        if leaf in model.tables or names.is_table(leaf):
             return "embedding"
         own = names.own_name(leaf)
         linear = has(_LINEAR, leaf.name) or has_linear_shape(leaf)

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Callable, Sequence
 
 from hilbert_head._core.leaves import OUTPUT_AXIS, Leaf
 
@@ -9,17 +10,14 @@ HEAD = (
     r"m?lm_?head|(vocab|token|language_model|language_modeling)_?head|unembed\w*|logits?(dense)?"
     r"|embed_out|(out|output|reverse)_embed\w*"
 )
-TABLE = r"emb|embd|embeds?|embeddings?|embedder|wte"
+TABLE = r"emb|embd|embeds?|embeddings?|embedder|wte|wpe|rel_attn|relative_attention_bias"
 POSITIONS = r"pos|positions?|positional|wpe|type|segment|rel|relative|patch|time|rotary|rope"
 ADAPTER = r"lora|adapter"
 ROUTER = r"router|routing|gating_network"
-# Layers that only a block of the model has, and the containers of such blocks.
-INNER = rf"\w*attn\w*|\w*attention\w*|mixer|moe|experts?|gate|gating|stacked|{ROUTER}"
 MLP = r"\w*mlp\w*|ffn?|feed_?forward"
 BLOCKS = r"layers?|\w*blocks?|h"
-OTHER_MODALITY = r"vision|visual|image|img|audio"
-OTHER_OUTPUT = r"value|v_head|rewards?|critic|scores?|classif\w*|qa_outputs"
-AUXILIARY = r"aux\w*|mtp|draft|medusa|eagle"
+_OTHER_OUTPUT = r"value|v_head|rewards?|critic|scores?|classif\w*|qa_outputs"
+_OTHER_MODALITY = r"vision|visual|image|img|audio"
 _NORM = r"\w*norm|ln|rms"
 
 
@@ -33,9 +31,26 @@ def has(pattern: str, name: str) -> bool:
     return re.search(rf"(?<![a-z0-9])({pattern})(?![a-z0-9])", _snake_case(name)) is not None
 
 
+def _path_has(pattern: str) -> Callable[[Leaf], bool]:
+    return lambda leaf: has(pattern, leaf.path)
+
+
+is_adapter, is_mlp = _path_has(ADAPTER), _path_has(MLP)
+is_block_part = _path_has(rf"\w*att(n|ention)\w*|mixer|moe|experts?|gate|gating|stacked|{ROUTER}")
+is_other_output = _path_has(_OTHER_OUTPUT)
+is_other_modality = _path_has(_OTHER_MODALITY)
+is_extra = _path_has(rf"{ADAPTER}|{_OTHER_OUTPUT}|aux\w*|mtp|draft|medusa|eagle")
+is_side_table = _path_has(f"per_layer|encoder|src|source|value|{_OTHER_MODALITY}")
+
+
+def slashed(path: str) -> str:
+    """One spelling for nested and flat keys: `a.b` and `a/b` both become `/a/b`."""
+    return "/" + path.replace(".", "/").strip("/")
+
+
 def levels(leaf: Leaf) -> list[str]:
     """The path's levels, without PEFT's own, and without a last one that only says "matrix"."""
-    found = re.split(r"[/.]", re.sub(r"[/.]modules_to_save[/.]\w+(?=[/.])", "", leaf.path))
+    found = re.sub(r"/modules_to_save/\w+(?=/)", "", slashed(leaf.path)).split("/")[1:]
     return found[:-1] if len(found) > 1 and found[-1] in OUTPUT_AXIS else found
 
 
@@ -43,16 +58,13 @@ def own_name(leaf: Leaf) -> str:
     return levels(leaf)[-1]
 
 
-def is_in_block(leaf: Leaf) -> bool:
-    """A number of its own, as in `layers/2/kernel`, does not count: any `Sequential` gives that."""
+def is_in_block(leaf: Leaf, root: Sequence[str] = ()) -> bool:
+    """Neither a layer's own number (`layers/2`) nor the model's (`root`) makes a block."""
     *parents, own = levels(leaf)
+    parents = [x for i, x in enumerate(parents) if parents[: i + 1] != root[: i + 1]]
     numbered = any(has(r"\d+", x) and not has(MLP, x) for x in parents)
     scanned = any(has(BLOCKS, x) for x in parents) and not own.isdigit()
-    return numbered or scanned or has(INNER, leaf.path)
-
-
-def is_lookup(leaf: Leaf) -> bool:
-    return leaf.name in ("embedding", "embeddings")
+    return numbered or scanned or is_block_part(leaf)
 
 
 def is_gain(leaf: Leaf) -> bool:
@@ -67,23 +79,20 @@ def is_bias_or_gain(leaf: Leaf) -> bool:
 
 def is_named_head(leaf: Leaf) -> bool:
     named = has(HEAD, "/".join(levels(leaf)[-2:])) and not is_bias_or_gain(leaf)
-    return named and not has(f"{INNER}|{OTHER_OUTPUT}", leaf.path)
+    return named and not (is_block_part(leaf) or is_other_output(leaf))
 
 
 def is_table(leaf: Leaf) -> bool:
     """Whether its rows are looked up, by token or by anything else."""
+    # T5 and BART call their table `shared`, and so does a model tied by equinox.nn.Shared.
+    shared = re.search(r"/shared(/pytree/\d)?$", slashed(leaf.layer))
+    if shared or leaf.name in ("embedding", "embeddings"):
+        return True
     own = own_name(leaf)
-    if own in ("W_E", "W_pos", "table") or own.isdigit():
+    if re.fullmatch(r"W_E|W_pos|table|weight_\w+|\d+", own):  # The layer's name says more.
         own = "/".join(levels(leaf)[-2:])
-    # T5 calls its table `shared`, and so does a model that is tied by equinox.nn.Shared.
-    shared = re.search(r"(^|/)shared(/pytree/\d)?$", leaf.layer) is not None
-    named = has(f"{TABLE}|wpe|rel_attn|relative_attention_bias", own) and leaf.named_axis != 1
-    other = (
-        has(rf"proj\w*|dense|mapping|patch|{ADAPTER}", own)
-        or is_bias_or_gain(leaf)
-        or is_named_head(leaf)
-    )
-    return is_lookup(leaf) or shared or (named and not other)
+    named = has(TABLE, own) and not has(rf"proj\w*|dense|mapping|patch|{ADAPTER}", own)
+    return named and not (leaf.named_axis == 1 or is_bias_or_gain(leaf) or is_named_head(leaf))
 
 
 def is_token_table(leaf: Leaf) -> bool:

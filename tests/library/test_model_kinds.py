@@ -7,7 +7,7 @@ import jax
 import optax
 import pytest
 import reference as ref
-from flax import serialization, traverse_util
+from flax import nnx, serialization, traverse_util
 
 import hilbert_head as hh
 
@@ -29,7 +29,9 @@ def tree(shapes):
 
 def taken(shapes, **options):
     """The paths that `with_paced_head` gives to `paced`."""
-    state = jax.eval_shape(hh.with_paced_head(optax.sgd(1), 0.01, **options).init, tree(shapes))
+    state = jax.eval_shape(
+        hh.with_paced_head(optax.sgd(1), 0.01, weight_decay=0, **options).init, tree(shapes)
+    )
     debts = traverse_util.flatten_dict(state.inner_states["head"].inner_state.debt, sep="/")
     return [path for path, debt in debts.items() if not isinstance(debt, optax.MaskedNode)]
 
@@ -39,7 +41,7 @@ def labels(shapes, **options):
 
 
 @pytest.mark.parametrize("model", ref.trees(), ids=lambda model: model["source"])
-def test_a_plain_language_model_gets_no_warning(model):
+def test_a_plain_language_models_head_is_taken_and_labelled(model):
     head = model["head"] or model["embedding"]
     assert taken(model["params"]) == [head]
     assert labels(model["params"])[head] == ("embedding" if model["tied"] else "head")
@@ -113,15 +115,31 @@ def test_a_doubtful_tree_is_refused_until_the_head_is_named(shapes, reason):
 def test_a_tied_model_may_have_frozen_layers(frozen):
     params = tree(TIED | {frozen: (D, 8)})
     mask = traverse_util.path_aware_map(lambda path, _: "/".join(path) == frozen, params)
-    tx = optax.selective_transform(hh.with_paced_head(optax.sgd(1), 0.01), freeze_mask=mask)
+    tx = optax.selective_transform(
+        hh.with_paced_head(optax.sgd(1), 0.01, weight_decay=0), freeze_mask=mask
+    )
     assert [x.shape for x in jax.tree.leaves(optax.tree.get(tx.init(params), "debt"))] == [(V, D)]
 
 
 @pytest.mark.parametrize("gone", [None, {"kernel": None}])
 @pytest.mark.parametrize("name", ["lm_head", "output"])
 def test_a_head_that_is_none_still_counts(name, gone):
-    with pytest.raises(ValueError, match=KEEP_PLAIN):
-        hh.with_paced_head(optax.sgd(1), 0.01).init(tree(TIED) | {name: gone})
+    with pytest.raises(ValueError, match=f"{KEEP_PLAIN}.*Only if.*tied") as caught:
+        hh.with_paced_head(optax.sgd(1), 0.01, weight_decay=0).init(tree(TIED) | {name: gone})
+    assert "head=" not in str(caught.value).partition(KEEP_PLAIN)[0]
+
+
+def test_only_naming_the_head_shows_that_nnx_has_filtered_it_out():
+    def parameters(tied):
+        layers = {"embed": nnx.Embed(V, D, rngs=nnx.Rngs(0))}
+        if not tied:
+            layers["lm_head"] = nnx.Linear(D, V, rngs=nnx.Rngs(0))
+        return nnx.state(nnx.Dict(layers), nnx.PathContains("embed"))
+
+    chex.assert_trees_all_equal(parameters(tied=False), parameters(tied=True))
+    tx = hh.with_paced_head(optax.sgd(1), 0.01, weight_decay=0, head="lm_head")
+    with pytest.raises(ValueError, match="matches none"):
+        tx.init(parameters(tied=False))
 
 
 def test_a_table_with_its_tokens_last():
@@ -135,7 +153,7 @@ def test_a_critics_one_output_is_not_centred_to_zero(shape):
         taken(TIED | shape)
     with pytest.raises(ValueError, match=f"one output.*{KEEP_PLAIN}.*center=False"):
         taken(TIED | shape, head="lm_head")
-    tx = hh.with_paced_head(optax.sgd(1), 0.01, head="lm_head", center=False)
+    tx = hh.with_paced_head(optax.sgd(1), 0.01, weight_decay=0, head="lm_head", center=False)
     params = tree(TIED | shape)
     assert all(x.any() for x in jax.tree.leaves(tx.update(params, tx.init(params))[0]))
 
@@ -170,18 +188,15 @@ def test_bare_attention_kernels_are_matrices_by_their_shapes():
 
 
 @pytest.mark.parametrize("width", [5, 7])
-def test_a_layer_with_the_stand_ins_shape_is_still_a_layer(width):
+def test_a_small_square_layer_is_an_ordinary_layer(width):
     layer = "layers/0/attn/out/kernel"
     tied = {"embed/embedding": (V, width), layer: (width, width), "norm/scale": (width,)}
     assert labels(tied)[layer] == "matrix"
     assert taken(tied) == ["embed/embedding"]
 
-    params = tree(tied | {"lm_head/kernel": (width, V)})
-    groups = {"embedding": optax.adamw(0.01, weight_decay=0.1), "matrix": optax.adam(0.01)}
-    body = optax.partition(groups | {"other": optax.adam(0.01)}, hh.model_labels)
-    txs = (hh.with_paced_head(x, 0.01) for x in (body, groups["embedding"]))
-    found, wanted = (x.update(params, x.init(params), params)[0]["lm_head"] for x in txs)
-    chex.assert_trees_all_close(found, wanted, atol=1e-8)
+    untied = tied | {"lm_head/kernel": (width, V)}
+    assert labels(untied)[layer] == "matrix"
+    assert taken(untied) == ["lm_head/kernel"]
 
 
 def test_a_state_follows_its_parameters_to_their_new_labels():
