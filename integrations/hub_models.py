@@ -33,6 +33,7 @@ MODELS = {
     "openai/whisper-tiny": ("model.decoder.embed_tokens.weight", 51865, True),
     "facebook/bart-large-cnn": ("model.decoder.embed_tokens.weight", 50264, True),
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": None,
+    "facebook/bart-large-mnli": None,
     "sentence-transformers/all-MiniLM-L6-v2": None,
     "timm/resnet18.a1_in1k": None,
 }

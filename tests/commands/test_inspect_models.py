@@ -1,6 +1,7 @@
 """`inspect` finds the head of checkpoints as they are published, or says why there is none."""
 
 import json
+import re
 from pathlib import Path
 
 import huggingface_hub.constants
@@ -85,6 +86,64 @@ def test_the_head_is_found(measures, tensors, config, rows, tied):
     assert not measures(rows, save("m", tensors, config), tied=tied)
 
 
+BART = {"final_logits_bias": np.zeros((1, 96), "float32")}
+for side in ("encoder", "decoder"):
+    BART[f"model.{side}.embed_positions.weight"] = HEAD[:34]
+    BART[f"model.{side}.layers.0.fc1.weight"] = HEAD[:64]
+COPIES = ["model.shared", "model.encoder.embed_tokens", "model.decoder.embed_tokens", "lm_head"]
+SEQ2SEQ = {"architectures": ["BartForConditionalGeneration"]}
+
+
+@pytest.mark.parametrize("config", [None, SEQ2SEQ], ids=["no config", "config"])
+@pytest.mark.parametrize("copies", [COPIES[:1], COPIES[2:3], COPIES[:3], COPIES], ids="+".join)
+def test_barts_layout(measures, copies, config):
+    tensors = BART | {f"{name}.weight": TABLE for name in copies}
+    measures(TABLE, save("tied", tensors, config), tied=True)
+    measures(HEAD, save("untied", tensors | {"lm_head.weight": HEAD}, config))
+
+
+def test_a_table_of_positions_may_be_as_long_as_the_vocabulary(measures):
+    tensors = BART | {"model.shared.weight": TABLE, "model.decoder.embed_positions.weight": HEAD}
+    measures(TABLE, save("m", tensors, SEQ2SEQ), tied=True)
+
+
+@pytest.mark.parametrize("other", [{}, {"model.decoder.ngram_embeddings.weight": HEAD[:4]}])
+def test_a_tied_table_that_is_stored_as_the_head_alone(measures, other):
+    tensors, config = BART | other | {"lm_head.weight": TABLE}, SEQ2SEQ | {"vocab_size": 96}
+    measures(TABLE, save("tied", tensors, config), tied=True)
+    measures(TABLE, save("untied", tensors, config | NOT_TIED))
+
+
+@pytest.mark.parametrize("stack", ["", "layers."])
+@pytest.mark.parametrize("last", [HEAD, TABLE], ids=["untied", "tied"])
+def test_a_stack_of_unnamed_layers(measures, stack, last):
+    tensors = {f"{stack}{i}.weight": x for i, x in enumerate([TABLE, SQUARE, last])}
+    measures(last, save("m", tensors), tied=last is TABLE)
+
+
+def test_a_refusal_lists_the_token_table_last(refusal):
+    tensors = {"a_embed.weight": TABLE, "b.weight": HEAD, "c.weight": HEAD}
+    message = refusal("inspect", save("m", tensors, TIED))
+    assert re.findall(r"'(\w+)\.weight'", message)[-1] == "a_embed"
+
+
+@pytest.mark.parametrize("name", ["layers.0.self_attn.q_proj", "layers/0/self_attn/q_proj"])
+def test_a_tensor_in_a_blocks_shard_is_named_in_either_spelling(measures, name):
+    shards = {"a.safetensors": BLOCK, "b.safetensors": {"lm_head.weight": HEAD}}
+    for file, tensors in shards.items():
+        save("m", tensors, name=file)
+    places = {tensor: file for file, tensors in shards.items() for tensor in tensors}
+    Path("m/model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    measures(SQUARE, "m", "--tensor", name)
+
+
+def test_an_orbax_checkpoint_with_dotted_keys_has_its_optimizer_left_out(measures):
+    state = {f"{x}.lm_head.weight": TABLE for x in ("opt_state.0.mu", "optimizer.average")}
+    with ocp.PyTreeCheckpointer() as writer:
+        writer.save(Path("m").resolve(), state | UNTIED)
+    measures(HEAD, "m")
+
+
 def test_a_tie_that_nothing_confirms_is_said_to_be_so(measures):
     assert "No config.json confirms" in measures(TABLE, save("m", BODY), tied=True)
 
@@ -95,6 +154,8 @@ def test_a_tie_that_nothing_confirms_is_said_to_be_so(measures):
         (BODY | {"lm_head.qweight": np.zeros((2, 96), "int32")}, None, "quantised"),
         (BODY | {"lm_head.weight_packed": np.zeros((96, 8), "uint8")}, TIED, "quantised"),
         (BODY, {"architectures": ["LlamaForSequenceClassification"]} | TIED, "classifier"),
+        (BODY, {"architectures": ["XLMRobertaForSequenceClassification"]}, "classifier"),
+        (BODY, {"architectures": ["SmolLM3Model"]}, "bare body"),
         (BODY | {"score.weight": HEAD[:1]}, None, "classifier"),
         (BODY | {"fc.weight": SQUARE}, None, "draft"),
         (BODY | {"model.layers.0.q_proj.lora_A.weight": SQUARE[:2]}, None, "adapter"),

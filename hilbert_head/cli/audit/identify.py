@@ -13,7 +13,9 @@ import hilbert_head as hh
 from hilbert_head.cli.audit.stores import Entry, Store, is_numbered
 from hilbert_head.cli.files import InputError
 
-_MAKES_LOGITS = r"LM|ConditionalGeneration|PreTraining|Seq2Seq|MTModel|EncoderDecoder"
+_MAKES_LOGITS = (
+    r"LM\b|LMHead|ConditionalGeneration|PreTraining|Seq2Seq|MTModel|ToText|EncoderDecoder"
+)
 _ADAPTER = r"(^|[./])(lora_\w+|base_model|modules_to_save)([./]|$)"
 _OTHER_OUTPUT = (
     r"(^|[./])(score|classifi\w+|qa_outputs|(v|value|reward)_head|pooler|fc|head)[./]\w+$"
@@ -37,7 +39,7 @@ def setting(config: dict[str, Any], key: str) -> Any:
 
 def _found(entries: Iterable[Entry], **options: Any) -> tuple[Entry, int | None] | None:
     """The tensor that the library would take for the head of these, and its vocabulary's axis."""
-    by_path = {x.name.replace(".", "/"): x for x in entries}
+    by_path = {x.name: x for x in entries}
     shapes = {path: jax.ShapeDtypeStruct(x.shape, "float32") for path, x in by_path.items()}
     try:
         head: Any = hh.find_head(shapes, **options)
@@ -49,6 +51,16 @@ def _found(entries: Iterable[Entry], **options: Any) -> tuple[Entry, int | None]
 def _is_named_head(name: str) -> bool:
     """With no token table beside it, only a head's name can make a matrix the head."""
     return _found([Entry(name, (9, 4), "float32", lambda: np.zeros((9, 4)))]) is not None
+
+
+def _is_table(entry: Entry) -> bool:
+    return bool(_found([entry], allow_tied=True)) and not _is_named_head(entry.name)
+
+
+def _has_rival(head: Entry, entries: list[Entry]) -> bool:
+    """Whether another matrix has a row for each token. A bias of shape (1, V) is no matrix."""
+    others = (x.shape for x in entries if x is not head and not is_numbered(x.name))
+    return any(head.shape[0] in shape and math.prod(shape) > max(shape) for shape in others)
 
 
 def _objection(store: Store, config: dict[str, Any], tables: list[Entry]) -> str | None:
@@ -82,6 +94,10 @@ def _search(store: Store, config: dict[str, Any], tables: list[Entry]) -> Entry 
             return f"{x.name} is {x.dtype}. Give a model that is not quantised"
     if found := _found(store.entries):
         return found[0]
+    # A table of another size, such as one with audio tokens, can hide the head from the library.
+    found = _found(x for x in store.entries if x not in tables and not is_numbered(x.name))
+    if found and setting(config, "vocab_size") in found[0].shape:
+        return found[0]
     if not any(len(x.shape) == 2 for x in store.entries):
         return None
     if objection := _objection(store, config, tables):
@@ -89,9 +105,9 @@ def _search(store: Store, config: dict[str, Any], tables: list[Entry]) -> Entry 
     # The files show a tie, unless a matrix could be an untied head that the library will not pick.
     sized = [x for x in tables if x.shape[1] == setting(config, "hidden_size")] or tables
     found = _found(sized, allow_tied=True)
-    others = (x for x in store.entries if x not in tables and not is_numbered(x.name))
-    rivalled = found and any(len(x.shape) > 1 and found[0].shape[0] in x.shape for x in others)
-    return found[0] if found and not rivalled else None
+    if found and _has_rival(found[0], [x for x in store.entries if x not in tables]):
+        found = _found(store.entries, allow_tied=True)  # The rival may be a table of positions.
+    return found[0] if found else None
 
 
 def _read(entry: Entry) -> np.ndarray:
@@ -107,30 +123,36 @@ def identify(
     for name, count in collections.Counter(x.name.replace(".", "/") for x in store.entries).items():
         if count > 1:
             raise InputError(f"Several files in {source} hold {name}. Give one file.")
-    matrices = [x for x in store.entries if len(x.shape) == 2 and not is_numbered(x.name)]
-    tables = [x for x in matrices if _found([x], allow_tied=True) and not _found([x])]
+    tables = [x for x in store.entries if len(x.shape) == 2 and _is_table(x)]
+    tables = [x for x in tables if not is_numbered(x.name)] or tables
     own = _search(store, config, tables)
     if isinstance(own, str) and not tensor:
         raise InputError(f"Found no head in {source}: {own}. --tensor measures any matrix.")
     wanted = tensor or (own.name if isinstance(own, Entry) else None)
-    found = _found(store.entries, head=wanted.replace(".", "/")) if wanted else None
+    found = _found(store.entries, head=wanted) if wanted else None
     if not found or len(found[0].shape) != 2:
-        largest = sorted(store.entries, key=lambda x: -math.prod(x.shape))
-        listing = ", ".join(f"{x.name!r} {x.shape}" for x in largest[:5]) or "none"
+        largest = sorted(store.entries, key=lambda x: -math.prod(x.shape))[:5]
+        largest.sort(key=lambda x: x in tables)
+        listing = ", ".join(f"{x.name!r} {x.shape}" for x in largest) or "none"
         problem = f"{tensor!r} is not one matrix" if tensor else "Found no head"
         raise InputError(
-            f"{problem} in {source}. Name a rank-2 tensor with --tensor. The likeliest: {listing}."
+            f"{problem} in {source}. Name a rank-2 tensor with --tensor. The largest: {listing}."
         )
     (head, axis), declared = found, setting(config, "tie_word_embeddings")
     values, is_head, note = _read(head), head is own, None
+    # Transformers leaves a tie out of config.json, since it is the default.
+    by_default = declared is None and config.get("architectures") and store.elsewhere is None
+    alone = all(2 * x.shape[0] < head.shape[0] for x in tables)  # No table has the head's tokens.
     if is_head and head in tables:
         tied = True
         if compare and not (declared or config.get("architectures")):
             note = f"No config.json confirms that {source} is tied. It has no other head."
-    elif is_head and not tables and declared:
-        tied = True
+    elif is_head and alone and (declared or (by_default and not _has_rival(head, store.entries))):
+        tied = True  # The table is stored under the head's name alone.
     else:
-        twins = tables if is_head else [own] if head in tables and isinstance(own, Entry) else []
+        twins = [own] if head in tables and isinstance(own, Entry) else []
+        if is_head:
+            twins = tables or [x for x in store.entries if x is not head]
         twins = [x for x in twins if (x.shape, x.dtype) == (head.shape, head.dtype)]
         same = compare and declared is not False
         tied = same and any(np.array_equal(values, twin.read()) for twin in twins)

@@ -15,7 +15,7 @@ from hilbert_head.cli import hub
 from hilbert_head.cli.files import InputError, absolute, children, is_remote, read_object
 
 _FLOATS = ("F16", "BF16", "F32", "F64", "float16", "bfloat16", "float32", "float64")
-_OPTIMIZER = r"(^|/)(opt_?state|optimizer_state|inner_states?|mu|nu|momentum|debt|trace)(/|$)"
+_OPTIMIZER = r"(^|[./])(opt_?state|optimizer_state|inner_states?|mu|nu|momentum|debt|trace)([./]|$)"
 _NOT_READ = "Keras files, GGUF and pickled checkpoints are not read: convert those first."
 _DEEPEST = 4  # Folders from a job's down to a saved tree.
 
@@ -83,7 +83,8 @@ def safetensors_model(home: hub.Home, tensor: str | None) -> Store:
         return Store(_entries(single))
     if index := home.fetch(hub.INDEX):
         places = _places(index)
-        names = [name for name in places if (tensor and tensor in name) or not is_numbered(name)]
+        named = {x for x in places if tensor and tensor.replace(".", "/") in x.replace(".", "/")}
+        names = [name for name in places if name in named or not is_numbered(name)]
         entries = []
         for shard in sorted({places[name] for name in names or places}):
             if not (file := home.fetch(shard)):
@@ -162,4 +163,4 @@ def orbax(trees: list[epath.Path]) -> Store:
     trees = [tree for tree in trees if not re.match("opt", tree.name)] or trees
     found = [x for t in trees for x in _orbax_entries(t, f"{t.name}/" * (len(trees) > 1))]
     found = [entry for entry in found if not re.search(_OPTIMIZER, entry.name)]
-    return Store([entry for entry in found if not entry.name.startswith("optimizer/")] or found)
+    return Store([entry for entry in found if not re.match("optimizer[./]", entry.name)] or found)
