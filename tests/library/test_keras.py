@@ -1,6 +1,7 @@
 """`hilbert_head.keras`, against a stock optimizer for the body and Optax's `paced` for the head."""
 
 import logging
+import re
 import subprocess
 import sys
 
@@ -89,7 +90,7 @@ CASES = {
         optax.MultiSteps(hh.paced(lambda step: Ramp()(2 * step + 1), vocab_axis=1), 2),
     ),
     "loss scale": (
-        lambda: keras.optimizers.SGD(LR, 0.9, loss_scale_factor=8.0),
+        lambda: keras.optimizers.RMSprop(LR, epsilon=1.0, loss_scale_factor=8.0),
         hh.paced(LR, vocab_axis=1),
     ),
 }
@@ -126,7 +127,8 @@ def test_ema_averages_the_head_too():
 
 def test_global_clipping_counts_the_heads_gradient():
     model = new_model()
-    optimizer = hh.keras.with_paced_head(keras.optimizers.SGD(1.0, global_clipnorm=1.0), model)
+    sgd = keras.optimizers.SGD(1.0, global_clipnorm=1.0)
+    optimizer = hh.keras.with_paced_head(sgd, model, learning_rate_factor=LR)
     grads = [np.ones(x.shape, "float32") for x in model.weights]
     optimizer.apply(grads, model.weights)
     np.testing.assert_allclose(model.weights[3], -(model.count_params() ** -0.5), rtol=1e-5)
@@ -232,11 +234,71 @@ def test_under_muon_the_head_has_the_rate_and_decay_that_it_had(excluded):
         return model.get_weights()[1] - before
 
     def ours(model):
-        return hh.keras.with_paced_head(muon(), model)
+        return hh.keras.with_paced_head(muon(), model, learning_rate_factor=None if excluded else 1)
 
     assert ref.error(moved(ours, 0), moved(lambda _: muon(), 0)) < 1e-3
     wanted = ref.once(hh.paced(LR * (0.1 if excluded else 1), vocab_axis=1), ref.gaussian(D, V))
     assert ref.error(moved(ours, 1) - moved(ours, 0), wanted) < 1e-3
+
+
+class Preset(AdamW):
+    """A subclass that leaves the update alone."""
+
+
+class Halved(AdamW):
+    def update_step(self, gradient, variable, learning_rate):
+        super().update_step(gradient, variable, learning_rate / 2)
+
+
+class Unknown(keras.optimizers.Optimizer):
+    def update_step(self, gradient, variable, learning_rate):
+        self.assign_sub(variable, learning_rate * gradient)
+
+
+def maker(name, **options):
+    return lambda rate: getattr(keras.optimizers, name)(rate, **options)
+
+
+IN_ADAMS_UNITS = {x: maker(x) for x in ("Adam", "AdamW", "Adamax", "Nadam", "Lion", "RMSprop")}
+IN_ADAMS_UNITS |= {"Muon's Adam": maker("Muon", adam_lr_ratio=1), "subclass": Preset}
+IN_OTHER_UNITS = {x: maker(x) for x in ("SGD", "Adadelta", "Adagrad", "Adafactor", "Ftrl", "Lamb")}
+IN_OTHER_UNITS |= {"momentum": maker("RMSprop", momentum=0.9), "own": Halved, "unknown": Unknown}
+if hasattr(keras.optimizers.Muon(), "rms_rate"):
+    IN_ADAMS_UNITS["Muon"] = maker("Muon", exclude_embeddings=False)
+    IN_OTHER_UNITS["Muon"] = maker("Muon", exclude_embeddings=False, rms_rate=None)
+else:
+    IN_OTHER_UNITS["Muon"] = maker("Muon", exclude_embeddings=False)
+
+
+@pytest.mark.parametrize("name", IN_ADAMS_UNITS)
+def test_a_rate_in_adams_units_goes_to_the_head(name):
+    optimizer = hh.keras.with_paced_head(IN_ADAMS_UNITS[name](LR), new_model())
+    assert optimizer.get_config()["learning_rate_factor"] == 1
+
+
+@pytest.mark.parametrize("name", IN_OTHER_UNITS)
+def test_a_rate_in_other_units_raises_and_shows_a_call_that_works(name):
+    names = {"optimizer": IN_OTHER_UNITS[name](0.5), "model": new_model()}
+    with pytest.raises(ValueError, match="Adam's units") as error:
+        hh.keras.with_paced_head(**names)
+    call = re.search(r"with_paced_head\(.*?\)", str(error.value))[0]
+    optimizer = eval(call, vars(hh.keras) | names)
+    assert optimizer.get_config()["learning_rate_factor"] == pytest.approx(1e-3 / 0.5)
+
+
+def test_with_a_factor_the_head_follows_the_schedule_and_decays_as_it_did():
+    model, sgd = new_model(), keras.optimizers.SGD(Ramp(), weight_decay=0.5)
+    with pytest.raises(ValueError, match="1e-3 / peak_learning_rate"):
+        hh.keras.with_paced_head(sgd, model)
+    optimizer = hh.keras.with_paced_head(sgd, model, learning_rate_factor=0.1)
+    tx, head = hh.paced(lambda step: 0.1 * Ramp()(step), vocab_axis=1), model.weights[1].value
+    start, state = head, tx.init(head)
+    for step in range(3):
+        grads = [ref.gaussian(*x.shape, seed=step) for x in model.weights]
+        optimizer.apply(grads, model.weights)
+        update, state = tx.update(grads[1], state, head)
+        head = head * (1 - 0.5 * Ramp()(step)) + update
+    assert ref.error(model.weights[1].value - start, head - start) < 1e-4
 
 
 def test_an_optimizer_that_would_lose_something_is_refused():
@@ -248,7 +310,15 @@ def test_an_optimizer_that_would_lose_something_is_refused():
     class ScheduleFreeSGD(keras.optimizers.SGD):
         pass
 
-    for optimizer, message in [(Scaled(0.1), "lose its factor"), (ScheduleFreeSGD(), "schedule")]:
+    class Centralized(AdamW):
+        def apply(self, grads, trainable_variables=None):
+            return super().apply([x - x.mean() for x in grads], trainable_variables)
+
+    for optimizer, message in [
+        (Scaled(0.1), "lose its factor"),
+        (ScheduleFreeSGD(), "schedule"),
+        (Centralized(), "own apply.*update_step"),
+    ]:
         with pytest.raises(TypeError, match=message):
             hh.keras.with_paced_head(optimizer, new_model())
 
