@@ -258,7 +258,7 @@ def test_a_model_whose_head_is_unclear_loads_and_refuses_to_train(reload):
         fit(loaded)
 
 
-@pytest.mark.slow(but="freeze-3|lora-1")
+@pytest.mark.slow(but="3-freeze|1-lora")
 @pytest.mark.parametrize("action", ["freeze", "lora", "float8"])
 @pytest.mark.parametrize("index", [1, 3])
 def test_training_goes_on_after_loading(action, index, reload):
