@@ -10,7 +10,7 @@ OLDEST = VENVS=.venv-floors PYTHON=$(shell .ci/find-python 3.11 3.12) CONSTRAINT
 NEWEST = VENVS=.venv-newest PYTHON=$(shell .ci/find-python 3.13 3.12)
 # What rests on another package's behaviour: JAX's meshes, Flax's boxes, Keras's internals and the
 # stored formats. Optax and the libraries that read files differ only in the oldest set.
-ON_NEWEST = $(patsubst %,tests/library/test_%.py,sharding frameworks keras released_library) \
+ON_NEWEST = $(patsubst %,tests/library/test_%.py,sharding frameworks keras keras_loading released_library) \
 	tests/commands/test_released_commands.py
 ON_OLDEST = $(ON_NEWEST) tests/library/test_contracts.py \
 	$(patsubst %,tests/commands/test_%.py,config corpora data inspect)

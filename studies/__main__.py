@@ -16,6 +16,7 @@ from pathlib import Path
 import jax
 
 from hilbert_head.cli.files import InputError, cache_folder
+from studies import recheck
 from studies.fine_tuning import figure as fine_tuning_figure
 from studies.fine_tuning import protocol as fine_tuning_protocol
 from studies.fine_tuning import tables as fine_tuning
@@ -50,6 +51,7 @@ _FINE_TUNING: dict[str, Callable[[Runner], None]] = {
 PARTS: dict[str, Callable[[Runner], None]] = _FINE_TUNING | {
     name: lambda runner, part=part: part(Study(runner)) for name, part in _PRETRAINING.items()
 }
+PARTS |= {"recheck-fine-tuning": recheck.fine_tuning, "recheck-pretraining": recheck.pretraining}
 
 
 def main(args: list[str]) -> int:

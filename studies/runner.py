@@ -15,7 +15,7 @@ from hilbert_head.cli.files import cache_folder, write_whole
 
 Record = dict[str, Any]
 # Part of the source of every run of ours. Change it with any change to a rule's results.
-RULES = {"rules": "0.4.0"}
+RULES = {"rules": "0.5.0"}
 RECORDS = Path(__file__).with_name("records")
 
 

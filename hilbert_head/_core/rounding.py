@@ -22,13 +22,39 @@ def stochastically_rounded(
     An entry that `dtype` can hold stays as it is. This uses arithmetic, because on a GPU XLA may
     drop a cast to 16 bits and back. Arrays that are rounded in the same step need a `stream` each.
     """
+    return _with_derivative_of(x, _rounded(x, dtype, _uniform(rows, count, stream))[0])
+
+
+def rounded_update(
+    weights: Array, update: Array, dtype: DTypeLike, rows: Rows, count: Array
+) -> tuple[Array, Array]:
+    """The change that takes `weights` to a stochastically rounded sum, and an update that makes it.
+
+    Most entries move by one spacing of `dtype` or not at all. If a later stage multiplied that by
+    just under 1/2, every entry would be rounded back, and by just over 1/2, none would. So such an
+    entry's update is dithered: it is spread evenly over the values that round to the same result.
+    A later factor then keeps about its share of the moves, if it is above 1/3.
+    """
+    result, spacing = _rounded(weights + update, dtype, _uniform(rows, count, 0))
+    change, info = result - weights, jnp.finfo(dtype)
+    # Sixteenths are exact in 16 bits, unless they underflow. Below a power of two the spacing
+    # halves, so there the dither could reach the next value.
+    sixteenths = jnp.floor(15 * _uniform(rows, count, 2)) - 7
+    is_safe = jnp.abs(result) > 2**info.nmant * spacing
+    is_safe &= spacing >= 16 * float(info.smallest_subnormal)
+    dither = jnp.where(is_safe & (jnp.abs(change) == spacing), sixteenths * spacing / 16, 0)
+    return change, _with_derivative_of(update, change + dither)
+
+
+def _rounded(x: Array, dtype: DTypeLike, uniform: Array) -> tuple[Array, Array]:
+    """One of the two neighbours of `x` in `dtype`, and the spacing between them."""
     info = jnp.finfo(dtype)
     scale = unit_scale(jnp.maximum(jnp.abs(x), float(info.tiny)))
     spacing = float(info.eps) / 2  # Between neighbours, once `scale` has brought them into [½, 1).
     steps = x * scale * (1 / spacing)
     below = jnp.floor(steps)
-    chosen = below + (_uniform(rows, count, stream) < steps - below)
-    return _with_derivative_of(x, chosen * spacing * reciprocal(scale))
+    chosen, unscale = below + (uniform < steps - below), reciprocal(scale)
+    return chosen * spacing * unscale, spacing * unscale
 
 
 @jax.custom_jvp

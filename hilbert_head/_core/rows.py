@@ -145,6 +145,13 @@ class Rows:
         """`x` as (n, d), for code that indexes single rows, and the `Rows` that describe that."""
         return jnp.moveaxis(x, self.axis, 0), dataclasses.replace(self, axis=0)
 
+    def first_columns(self, x: Array, count: int) -> Array:
+        """A sample of each row, which saves a pass over the head.
+
+        A narrow head is taken whole, since on a mesh a sample could exceed a device's share.
+        """
+        return x if self.width <= 256 else jnp.take(x, np.arange(count), 1 - self.axis, mode="clip")
+
     def norms(self, x: Array) -> Array:
         """The norm of each row. The squares of the entries must not overflow or underflow."""
         return safe_sqrt(jnp.sum(x * x, 1 - self.axis, keepdims=True))

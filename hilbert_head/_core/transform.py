@@ -14,12 +14,12 @@ import optax
 from jax import Array
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from hilbert_head._core import options, sharding
 from hilbert_head._core.leaves import Head, Layout, named_leaves, with_leaves
 from hilbert_head._core.numerics import compute_dtype
-from hilbert_head._core.rounding import stochastically_rounded
+from hilbert_head._core.rounding import rounded_update, stochastically_rounded
 from hilbert_head._core.rows import Rows
 from hilbert_head._state import LIKE_PARAMS
 
@@ -50,6 +50,10 @@ class Rule(abc.ABC, Generic[State]):
         All arrays are float32 or wider, and `state.count` is 1 on the first step. The gradient's
         padding can hold anything until the rule masks it. Without a schedule, `learning_rate` is 1.
         """
+
+    def after_shift(self, state: State, shift: Array, rows: Rows) -> State:
+        """The state, once decay and rounding have moved each entry of the update by up to `shift`."""
+        return state
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True)(cls)
@@ -114,6 +118,9 @@ def as_transformation(
             return updates, state
         states = unpacked(state, [_shapes(rule, head) for head in heads])
         rate = jnp.asarray(schedule(state.count) if callable(schedule) else schedule)
+        if params is None and weight_decay is not None:
+            for head, own in zip(heads, states, strict=True):
+                _require_wide(rule, head, own)
         parameters = _parameters(updates, params, rate, weight_decay)
         results = [
             _step(rule, head.axis, head.value, own, rate, parameter, head.vocab_size)
@@ -155,7 +162,9 @@ def _step(
         now = old._replace(count=optax.safe_increment(old.count)) if old else old
         update, new = rule.update(x, now, rows, rate)
         if parameter is not None:
-            update = _for_parameter(update, wide_parameter, parameter.value.dtype, rows, now.count)
+            stored_as = parameter.value.dtype
+            update, shift = _for_parameter(update, wide_parameter, stored_as, rows, now.count)
+            new = rule.after_shift(new, shift, rows)
         # Rounded to the nearest bfloat16, a momentum with a `beta` near 1 would never decay.
         for name in (name for name, y in large.items() if y.dtype in _NARROW):
             value = stochastically_rounded(
@@ -176,14 +185,14 @@ def _step(
 
 def _for_parameter(
     update: Array, parameter: _Parameter, dtype: np.dtype, rows: Rows, count: Array
-) -> Array:
-    """The update with its decay. In 16 bits, it leads exactly to a value that can be stored."""
+) -> tuple[Array, Array]:
+    """The update with its decay and its rounding, and how far those have moved each entry."""
     value, decay = parameter
-    if decay is not None:
-        update -= decay * value
+    decayed = update if decay is None else update - decay * value
     if dtype not in _NARROW:
-        return update
-    return stochastically_rounded(value + update, dtype, rows, count, stream=0) - value
+        return decayed, decayed - update
+    change, dithered = rounded_update(value, decayed, dtype, rows, count)
+    return dithered, jnp.maximum(jnp.abs(change - update), jnp.abs(dithered - update))
 
 
 def _unless_finite(grad: Array, update: Array, new: Any, old: Any, rows: Rows) -> tuple[Array, Any]:
@@ -229,9 +238,24 @@ def _parameters(
     return [_Parameter(leaf.value, decay) for leaf in leaves]
 
 
-def _shapes(rule: Rule, head: Head) -> Any:
-    """The shapes of the state that `rule` makes for `head`."""
-    value = jax.ShapeDtypeStruct(head.value.shape, jnp.float32)
+def _require_wide(rule: Rule, head: Head, state: Any) -> None:
+    """Without the parameter, the types of the gradient and of the state show if it has 16 bits."""
+
+    def fits(dtype: DTypeLike) -> bool:
+        pairs = zip(*map(jax.tree.leaves, (state, _shapes(rule, head, dtype))), strict=True)
+        return all((x.dtype in _NARROW) == (y.dtype in _NARROW) for x, y in pairs)
+
+    dtype = head.value.dtype
+    if fits(dtype) if dtype in _NARROW else not fits(dtype) and fits(jnp.bfloat16):
+        raise ValueError(
+            "The head seems to be stored in 16 bits, where small updates are lost unless they are "
+            "rounded against its values. Pass them: call update(grads, state, params)."
+        )
+
+
+def _shapes(rule: Rule, head: Head, dtype: DTypeLike = jnp.float32) -> Any:
+    """The shapes of the state that `rule` makes for `head`, if that has this type."""
+    value = jax.ShapeDtypeStruct(head.value.shape, dtype)
     return jax.eval_shape(lambda x: rule.init(Head(x, head.axis, None)), value)
 
 

@@ -53,7 +53,8 @@ def paced(
 
         n_i    = ‖g_i‖
         k      = exp(Σ n_i log n_i / Σ n_i)     (about the norm that one occurrence gives a row)
-        a      = (1 - mean n / k)²              (near 1 if most tokens are absent from the batch)
+        a      = (1 - mean n / k)²              (near 1 if most tokens are absent from the batch;
+                                                 it fades to 0 under a teacher's soft labels)
         v_i    = the running mean of (1 - a) n_i² + a n_i k     (decay 0.999, bias-corrected)
         x_i    = 0.87 g_i / √(v_i + relative_eps² · mean v), and no longer than it could be at a = 0
         R      = 0.8 R + 0.2 XᵀX / tr(XᵀX)      (on steps 1 to 8, then every 8th)
@@ -70,8 +71,9 @@ def paced(
     next ones. No two rows of an update are further apart than 2 · `clip` · √d · `learning_rate`,
     rounding included, so no log-odds changes by more than that times the hidden state's norm.
 
-    A spike in the gradient does not stall later updates. A NaN or an infinity makes one update NaN,
-    and leaves the state as it was. A head that is stored in 16 bits is rounded stochastically.
+    No single gradient raises the mean of v by much, so a spike does not stall later updates, as
+    `scale_by_row_rms` explains. A NaN or an infinity makes one update NaN, and leaves the state as
+    it was. A head that is stored in 16 bits is rounded stochastically, which needs `params`.
 
     Args:
         learning_rate: The learning rate or schedule that you would give AdamW.
@@ -82,8 +84,8 @@ def paced(
         relative_eps: A further floor, like Adam's ε, in units of the RMS over all rows.
         weight_decay: Decoupled decay, times the learning rate as in AdamW. The bound excludes it.
         center: Whether to subtract the mean row. By default, where the loss ignores it.
-        monitor: Whether to record a bound on each update's diameter, before decay, for
-            `read_geometry`. It comes from row norms that are computed anyway.
+        monitor: Whether to record a bound on each update's diameter, for `read_geometry`. It
+            counts the weight decay and a 16-bit head's rounding too.
         mu_dtype: The type of `debt`. By default the parameter's, or float32 for float16.
         vocab_axis: The axis that holds the tokens. By default the leaf's name gives it.
         vocab_size: Rows from here on are padding. They count in no statistic, and stay zero.
@@ -188,3 +190,10 @@ class _Paced(Rule[AnyPacedState]):
             guarantee = jnp.abs(learning_rate) * rows.width**0.5 * diameter
             state = state._replace(diameter_bound=jnp.minimum(share, 1) * guarantee)
         return scale * (update - mean), state
+
+    def after_shift(self, state: AnyPacedState, shift: Array, rows: Rows) -> AnyPacedState:
+        if not isinstance(state, MonitoredPacedState):
+            return state
+        widening = bound.two_largest(rows.norms(rows.mask(shift)).ravel(), rows)
+        margin = 1 + precision.norm_error(rows.width, shift.dtype) + rows.eps
+        return state._replace(diameter_bound=state.diameter_bound + margin * widening)

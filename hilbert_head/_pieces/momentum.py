@@ -11,7 +11,10 @@ from jax import Array
 
 from hilbert_head._core.numerics import reciprocal
 from hilbert_head._core.rows import Rows
-from hilbert_head._pieces.row_rms import SPIKE, find_spikes
+from hilbert_head._pieces.spikes import ORDINARY, compared
+
+# A large gradient that fades from the momentum within this many steps is no spike.
+_PATIENCE = 60
 
 
 class Momentum(NamedTuple):
@@ -34,16 +37,22 @@ def update_momentum(
     grad, beta = rows.mask(grad), jnp.asarray(beta, grad.dtype)
     added, held = (1 - beta) * rows.true_norms(grad), rows.true_norms(previous)
     all_added, all_held = rows.rms(added), rows.rms(held)
-    spikes = find_spikes(added, held, count, rows)
+    against = compared(added, held, rows)
+    limit = jnp.maximum(ORDINARY, 1 / jnp.maximum(beta**_PATIENCE, 1e-6))
 
     # A spike is scaled down as a whole, which keeps the rows' relative sizes. If it is all in one
     # row, that row is still far too long, so each row also has a limit of its own.
-    allowed = SPIKE * jnp.minimum(
+    allowed = ORDINARY * jnp.minimum(
         added * reciprocal(all_added) * all_held, jnp.maximum(held, all_held)
     )
     scale, norms = rows.scaled_norms(grad)
-    newest = jnp.where(spikes.now, grad * scale * (allowed * reciprocal(norms)), (1 - beta) * grad)
-    average = jnp.where(spikes.first, 0, beta) * previous + newest
+    newest = jnp.where(
+        against.rose(limit), grad * scale * (allowed * reciprocal(norms)), (1 - beta) * grad
+    )
+    # The first gradient that is not zero has nothing to be compared with. It was a spike if step 2
+    # is much smaller, or if the momentum, which is an average of gradients, dwarfs a later one.
+    stale = ((count == 2) & against.fell(ORDINARY)) | against.fell(limit / (1 - beta))
+    average = jnp.where(stale, 0, beta) * previous + newest
     average = jnp.where(rows.is_finite(grad), average, previous)
 
     # A row with no gradient moves in proportion to its momentum, once that has fallen below the

@@ -1,7 +1,5 @@
 """Dividing each row by the running RMS of its norm, and keeping spikes out of that."""
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -11,12 +9,17 @@ from hilbert_head._core.leaves import Head, Layout
 from hilbert_head._core.numerics import hypot, reciprocal, safe_sqrt, saturated, unit_scale
 from hilbert_head._core.rows import Rows, ScaledRows
 from hilbert_head._core.transform import Number, Rule, Transformation, as_transformation, zero_count
+from hilbert_head._pieces.floor import with_fisher_information
+from hilbert_head._pieces.spikes import ORDINARY, compared
 from hilbert_head._state import RowRmsState
 
-# A gradient that is more than this many times the running size is a spike. It enters the state as
-# if it were just this large. One spike then leaves little trace, and a lasting rise of the
-# gradient's scale is still followed, by a factor on every step.
-SPIKE = 4
+# The share by which one gradient may raise the mean square. A spike then slows later updates by a
+# sixth at most. At a decay of 0.999, it also outweighs what 300 steps forget, so a large batch that
+# recurs that often gets its full weight.
+_MOST_GROWTH = 0.44
+# No batch is this many times the running size because of its length. Such a gradient is a fault,
+# and makes an update of the usual size.
+_FAULT = 1000
 
 
 def scale_by_row_rms(
@@ -35,8 +38,9 @@ def scale_by_row_rms(
         r_i = √((v_i + relative_eps² · mean v) / (1 - betaᵗ))
         out = g_i / max(clip · r_i, ‖g_i‖)
 
-    A gradient of more than 4 times the running size, over all rows together, is a spike. It is
-    divided by its own size, and raises each v_i only as much as a gradient of 4 times would.
+    A gradient is a spike if it is more than 4 times the running size, over all rows together, and
+    would raise the mean square by more than 44%. It is clipped to that limit, and raises all v_i by
+    the same factor. So one spike stalls nothing, and a large batch that recurs gets its weight.
     The state is one float a token.
 
     Args:
@@ -99,69 +103,39 @@ class RowRms(Rule[RowRmsState]):
         scale, norms = rows.scaled_norms(rows.mask(x), sizes)
         newest, known = saturated(norms * reciprocal(scale)), jnp.abs(row_rms)
         if self.fisher:
-            newest = _with_fisher_information(newest, rows)
-        spikes = find_spikes(newest, known, count, rows)
+            newest = with_fisher_information(x, scale, newest, rows)
+        against = compared(newest, known, rows)
+
+        # The first gradient that is not zero has nothing to be compared with, so the next one
+        # judges it. Where that is not step 2, a minus sign on every row's RMS marks the wait.
+        marked = ~(rows.max(row_rms) > 0)
+        in_doubt = marked | (count == 2)
+        restarts = (against.old == 0) | (in_doubt & against.fell(ORDINARY))
+        waits = ((against.old == 0) & (count > 1)) | (in_doubt & (against.new == 0))
 
         decay = jnp.asarray(self.beta, x.dtype)
         weight = jnp.minimum((1 - decay) / (1 - decay**count), 1)  # Of this step, in the average.
-        weight = jnp.where(spikes.first, 1, weight)
+        weight = jnp.where(restarts, 1, weight)
+        limit = jnp.maximum(ORDINARY, jnp.sqrt(_MOST_GROWTH / weight))
+        spike = against.rose(limit)
         # A spike says nothing reliable about any one row, so it raises all of them alike.
-        counted = jnp.where(spikes.now, saturated(SPIKE * known), newest)
+        counted = jnp.where(spike, saturated(limit * known), newest)
         average = hypot(safe_sqrt(1 - weight) * known, safe_sqrt(weight) * counted)
         # A token that `adapt_state` added has no history, and minus a typical RMS marks that.
-        row_rms = jnp.where(row_rms < 0, rows.mask(jnp.maximum(known, counted)), average)
+        added = (row_rms < 0) & ~marked
+        row_rms = jnp.where(added, rows.mask(jnp.maximum(known, counted)), average)
 
-        floored = _with_floor(jnp.where(spikes.now, newest, row_rms), self.relative_eps, rows)
+        # Until the RMS has caught up, a spike is clipped as a whole to the limit.
+        clipped = saturated(row_rms * jnp.maximum(against.ratio(_FAULT) / limit, 1))
+        size = jnp.where(against.rose(_FAULT), newest, clipped)
+        floored = _with_floor(size, self.relative_eps, rows)
         if self.clip is None:
             # A mean of squares is at least its newest term. That must also hold with the Fisher
             # information blended in, and where the RMS has underflowed or saturated.
             divisor = jnp.maximum(floored * scale, safe_sqrt(weight) * norms)
         else:
             divisor = jnp.maximum(self.clip * (floored * scale), norms)
-        return ScaledRows(x, scale, norms, reciprocal(divisor)), row_rms
-
-
-class Spikes(NamedTuple):
-    """Whether this step's gradient is a spike, and whether the run's first one was."""
-
-    now: Array
-    first: Array
-
-
-def find_spikes(newest: Array, running: Array, count: Array, rows: Rows) -> Spikes:
-    """Compares two sizes of each row, by their sums of squares. All zeros compare with nothing.
-
-    The first gradient has nothing to be compared with, so the second step judges it.
-    """
-    scale, tiny = unit_scale(rows.peak(newest)), jnp.finfo(newest.dtype).tiny
-    both = jnp.concatenate([newest, running], 1 - rows.axis)  # One reduction serves both.
-    # The running sum may overflow, which still compares rightly, but must not underflow to zero.
-    new, old = rows.sum((both * scale) ** 2 + tiny * (both > 0)).ravel()
-    return Spikes(
-        now=(new > SPIKE**2 * old) & (old > 0),
-        first=(old > SPIKE**2 * new) & (new > 0) & (count == 2),
-    )
-
-
-def _with_fisher_information(norms: Array, rows: Rows) -> Array:
-    """The root of a blend of each row's squared norm n² with its Fisher information n · u.
-
-    Here u is the norm that one occurrence of a token gives its row. The row of an absent token has
-    a norm of about u times the token's expected count. Had the token occurred as often as the model
-    expects, the row's mean square would be n · u, which is far above n².
-
-    In a small batch, most of the norms' total belongs to tokens that occur once or a few times, so
-    their geometric mean, weighted by themselves, stands in for u. In a batch that covers much of
-    the vocabulary, that mean overstates u, and n² is already close to the Fisher information. So
-    the blend follows the share of the vocabulary that is covered, which is the mean norm over u.
-    """
-    scale = unit_scale(rows.peak(norms))
-    scaled = norms * scale
-    logs = jnp.log(jnp.where(scaled < jnp.finfo(norms.dtype).tiny, 1, scaled))
-    occurrence = jnp.exp(rows.sum(scaled * logs) * reciprocal(rows.sum(scaled)))
-    weight = (1 - rows.mean(scaled) * reciprocal(occurrence)) ** 2
-    blend = (1 - weight) * norms + weight * occurrence * reciprocal(scale)
-    return safe_sqrt(norms) * safe_sqrt(blend)
+        return ScaledRows(x, scale, norms, reciprocal(divisor)), jnp.where(waits, -row_rms, row_rms)
 
 
 def _with_floor(row_rms: Array, relative_eps: Number, rows: Rows) -> Array:

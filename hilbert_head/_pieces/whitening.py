@@ -98,11 +98,13 @@ class RunningGram(Rule[RunningGramState]):
         range. So X P is taken of rows of moderate size, which get their gains afterwards, and XᵀX
         of rows whose largest norm is near 1.
         """
-        # The count stops at the largest int32, which is no multiple of `every`.
+        # The count stops at the largest int32, which is no multiple of `every`. There is no P yet
+        # if the count was set by hand.
         due = (
             (count <= self.every)
             | (count % self.every == 0)
             | (count == jnp.iinfo(count.dtype).max)
+            | ~preconditioner.any()
         )
         gain = jnp.where(x.norms == 0, 0, x.gain)
         weights = gain * unit_scale(rows.max(magnitude(gain * x.norms)))

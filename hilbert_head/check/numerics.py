@@ -92,7 +92,9 @@ def on_a_head(
         update_fn, expected = jax.jit(tx.update, donate_argnums=1), iter(wanted or ())
         state, errors, diameters = tx.init({"kernel": head(inputs[0], dtype)}), [], []
         for grad in inputs:
-            updates, state = update_fn({"kernel": head(grad, dtype)}, state)
+            # The bound holds before a 16-bit head is rounded, so the weights here are float32.
+            grads, weights = ({"kernel": head(grad, x)} for x in (dtype, "float32"))
+            updates, state = update_fn(grads, state, weights)
             update = updates["kernel"]
             if wanted is not None:
                 errors.append(float(_relative_error(update, head(next(expected), "float32"))))

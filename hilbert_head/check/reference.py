@@ -59,6 +59,29 @@ def newton_schulz(x: Matrix, steps: int = 5, copies: Copies = None) -> Matrix:
     return (u * s) @ vt / weights
 
 
+def _with_fisher_information(grad: Matrix, copies: Copies) -> Matrix:
+    """Each row's squared norm, blended with its norm times that of one occurrence."""
+    n = lengths(grad)
+    tokens = len(n) if copies is None else copies.sum()
+
+    def total(x: Matrix) -> Matrix:
+        return tokens * _mean(x, copies)
+
+    cap = total(n) / 16
+    for _ in range(2):
+        cap = total(n * (n <= cap)) / np.maximum(16 - total(n > cap), 1)
+    capped = np.minimum(n, np.maximum(cap, 1e-15 * n.max()))
+    mean = _mean(capped, copies)
+    occurrence = np.exp(_mean(capped * np.log(capped + _TINY), copies) / mean)
+
+    sample = wide(grad)[:, :32] if grad.shape[1] > 256 else wide(grad)
+    sides = np.sign(sample @ total(unit(sample)))[:, None]
+    groups = capped < mean / 2, (mean / 2 <= capped) & (capped < occurrence / 4)
+    agreement = max(abs(total(sides * x)) / (total(abs(sides) * x) + 2) for x in groups)
+    share = (np.interp(agreement, [0.75, 0.9], [0, 1]) * (1 - mean / occurrence)) ** 2
+    return n**2 + share * n * (occurrence * np.maximum(n / (capped + _TINY), 1) - n)
+
+
 def row_rms(
     grads: Sequence[Matrix],
     beta: float = 0.999,
@@ -74,17 +97,19 @@ def row_rms(
     """
     weights = np.sum(beta ** np.arange(steps))
     total = np.full((len(grads[0]), 1), weights * mean_square)
-    for t, grad in enumerate(grads, steps + 1):
+    trusted = steps > 1  # Whether a second gradient has been compared with the first.
+    for grad in grads:
         n, before = lengths(grad), total / (weights or 1)
-        newest = n**2
-        if fisher and n.any():
-            occurrence = np.exp(_mean(n * np.log(n + _TINY), copies) / _mean(n, copies))
-            newest += (1 - _mean(n, copies) / occurrence) ** 2 * n * (occurrence - n)
-        is_spike = 0 < 4**2 * _mean(before, copies) < _mean(newest, copies)
-        restarts = t == 2 and 0 < 4**2 * _mean(newest, copies) < _mean(before, copies)
+        newest = _with_fisher_information(grad, copies) if fisher and n.any() else n**2
+        new, old = _mean(newest, copies).item(), _mean(before, copies).item()
+        restarts = old == 0 or (not trusted and 0 < 4**2 * new < old)
+        trusted |= new > 0 and old > 0
         total = weights * newest if restarts else total
-        total, weights = beta * total + (4**2 * before if is_spike else newest), beta * weights + 1
-        used = newest if is_spike else total / weights
+        weights = beta * weights + 1
+        limit = max(4**2, 0.44 * weights)
+        excess = max(new / (limit * old), 1) if old else 1
+        total = beta * total + (limit * before if excess > 1 else newest)
+        used = newest if new > 1000**2 * old > 0 else excess * total / weights
         floored = used + relative_eps**2 * _mean(used, copies)
         floored = np.maximum(floored, n**2 / (1 if restarts else weights))
         yield wide(grad) / np.maximum(np.sqrt(floored), _TINY)
@@ -163,9 +188,10 @@ def momenta(
     for t, grad in enumerate(grads, 1):
         added = (1 - beta) * wide(grad)
         new, held = (np.sqrt(_mean(lengths(x) ** 2, copies)) for x in (added, momentum))
-        if 0 < 4 * held < new:
+        limit = np.clip(1 / max(beta**60, _TINY), 4, 1e6)
+        if 0 < limit * held < new:
             added = cut(added * 4 * held / new, 4 * np.maximum(lengths(momentum), held))
-        first_was_a_spike = t == 2 and 0 < 4 * new < held
+        first_was_a_spike = 0 < (4 if t == 2 else limit / (1 - beta)) * new < held
         momentum = added + (0 if first_was_a_spike else beta * momentum)
         yield momentum, added
 

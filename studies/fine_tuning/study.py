@@ -12,7 +12,9 @@ from studies.runner import RULES, Record, Runner
 Results = dict[Arm, list[Record]]  # One record for each report seed.
 
 
-def record(runner: Runner, setting: Setting, arm: Arm, seed: int) -> Record:
+def record(
+    runner: Runner, setting: Setting, arm: Arm, seed: int, file: str = "fine_tuning"
+) -> Record:
     def source() -> Record:
         from studies.fine_tuning import texts  # Reading the records needs no model.
 
@@ -26,7 +28,7 @@ def record(runner: Runner, setting: Setting, arm: Arm, seed: int) -> Record:
         return runs.fine_tune(setting, arm, seed)
 
     key = setting._asdict() | arm._asdict() | {"options": dict(arm.options), "seed": seed}
-    return runner.get("fine_tuning", key, source, make)
+    return runner.get(file, key, source, make)
 
 
 def on_tuning_seed(runner: Runner, setting: Setting) -> search.Point:
