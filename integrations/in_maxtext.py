@@ -1,85 +1,93 @@
-"""python -m integrations.in_maxtext untied|tied|pax|muon|frozen|spike
+"""python -m integrations.in_maxtext CASE
 
-It needs Python 3.12, `pip install maxtext==0.2.7 'jax<0.12.2' .`, and the packages of MaxText's
-`tpu` extra, of which libtpu is not used.
+The cases are in `CASES`. It needs Python 3.12, `pip install maxtext==0.2.7 'jax<0.12.2' .`, and
+the packages of MaxText's `tpu` extra, of which libtpu is not used.
 """
 
 import json
 import sys
 import tempfile
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import jax
 import jax.numpy as jnp
 import maxtext
-from flax import nnx
+import numpy as np
+import optax
 from maxtext.optimizers import optimizers
-from maxtext.trainers.pre_train import train
+from maxtext.trainers.pre_train import train as pre_train
 
-import hilbert_head as hh
-from integrations.watch import Watch, assert_like_unwrapped
+from integrations.recipes import edited
+from integrations.replay import Found, Replay
+from integrations.watch import Watch
 
-RATE, WIDTH, STEPS, SPIKE = 0.01, 64, 20, 12
-
-
+RATE, WIDTH, STEPS, SPIKE, MAX_NORM = 0.01, 32, 20, 12, 0.5
+TIED = "logits_via_embedding=true"
+SKIP = "skip_step_on_spikes=true skip_step_interval=16"
+MASK = "adamw_mask=['.*embedding.*','.*norm.*']"
+# Each case's flags, and what MaxText's own optimizer should do to the head.
 CASES = {
-    "untied": [],
-    "tied": ["logits_via_embedding=true"],
-    "pax": ["opt_type=adam_pax"],
-    "muon": ["opt_type=muon"],
-    "frozen": ["trainable_parameters_mask=['.*mlp.*', '.*token_embedder.*']"],
-    "spike": ["skip_step_on_spikes=true", "skip_step_interval=8"],
+    "untied": (f"{MASK} {SKIP}", Found(decays=True, frozen=False, skipped=[SPIKE])),
+    "tied": (f"{TIED} {SKIP}", Found(True, False, [SPIKE])),
+    "tied_masked": (f"{TIED} {MASK}", Found(False, False, [])),
+    "pax_masked": ("opt_type=adam_pax adamw_mask=['logits_dense']", Found(False, False, [])),
+    "muon": ("opt_type=muon adamw_mask=['logits_dense']", Found(True, False, [])),
+    "maxtext_muon": ("opt_type=muon muon_type=maxtext_muon", Found(True, False, [])),
+    "frozen": ("trainable_parameters_mask=['mlp','token_embedder']", Found(False, True, [])),
+    "head_only": (
+        f"trainable_parameters_mask=['logits_dense'] {SKIP}",
+        Found(True, False, [SPIKE]),
+    ),
 }
 
 
+def train(get_optimizer: Callable[..., Any], out: str, flags: str) -> dict[str, list[float]]:
+    """Runs MaxText's pretraining loop, and returns what it logged."""
+    flags = f"""run_name=a base_output_directory={out} metrics_file={out}/metrics hardware=cpu
+        skip_jax_distributed_system=true enable_tensorboard=false dataset_type=synthetic
+        attention=dot_product dtype=float32 learning_rate={RATE} per_device_batch_size=8
+        gradient_clipping_threshold={MAX_NORM} max_target_length=64 vocab_size=1024
+        base_emb_dim={WIDTH} base_mlp_dim=128 base_num_decoder_layers=2 head_dim=32
+        base_num_query_heads=2 base_num_kv_heads=2 {flags}"""
+    base = Path(maxtext.__file__).parent / "configs" / "base.yml"
+    with mock.patch.object(optimizers, "get_optimizer", get_optimizer):
+        pre_train.main(["train", str(base), *flags.split()])
+    rows = [json.loads(line) for line in Path(out, "metrics").read_text().splitlines()]
+    return {key: [row.get(key) for row in rows] for key in rows[-1]}
+
+
+def _spike(grads: Any, state: Any, extra: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return grads, extra | {"loss": jnp.where(state["count"] == SPIKE, 1e3, extra["loss"])}
+
+
 def main(case: str) -> None:
-    name, axis = ("token_embedder", 0) if case == "tied" else ("logits_dense", 1)
-    watch = Watch(name, axis, decay=0.1 * RATE)
-    build, freeze = optimizers.get_optimizer, optimizers.apply_trainable_parameters_mask
-    pairs, shapes = [], []
+    flags, wanted = CASES[case]
+    name, axis = ("token_embedder", 0) if TIED in flags else ("logits_dense", 1)
+    watch = Watch(name, axis, decay=0.1 * RATE * wanted.decays)
+    replay, build, stock = Replay(name, axis, tied=TIED in flags), optimizers.get_optimizer, []
 
-    def edited(config: Any, schedule: Any, *args: Any, **options: Any) -> Any:
-        """`get_optimizer` with the recipe's line before its freezing mask."""
-        schedule = RATE if case == "spike" else schedule  # Some of its callers pass a number.
-        with mock.patch.object(
-            optimizers,
-            "apply_trainable_parameters_mask",
-            lambda base_opt, config: freeze(hh.with_paced_head(base_opt, schedule), config),
-        ):
-            tx = build(config, schedule, *args, **options)
-        pairs.append((build(config, schedule, *args, **options), tx))
+    def watched(*args: Any, **options: Any) -> optax.GradientTransformation:
+        stock.append(build(*args, **options))
+        tx = edited(build, "MaxText 0")(*args, **options)
+        return watch.around(replay.around(tx, _spike if wanted.skipped else None))
 
-        def spiked(grads: Any, state: Any, params: Any, loss: jax.Array, **extra: Any) -> Any:
-            loss = jnp.where(state["count"] == SPIKE, 1e3, loss)
-            return tx.update(grads, state, params, loss=loss, **extra)
-
-        def init(params: Any) -> Any:
-            shapes.append(jax.eval_shape(lambda: params))
-            return tx.init(params)
-
-        return watch.around(type(tx)(init, spiked if case == "spike" else tx.update))
-
-    with (
-        tempfile.TemporaryDirectory() as out,
-        mock.patch.object(optimizers, "get_optimizer", edited),
-    ):
-        flags = f"""run_name=a base_output_directory={out} metrics_file={out}/metrics hardware=cpu
-            skip_jax_distributed_system=true enable_checkpointing=false enable_tensorboard=false
-            dataset_type=synthetic attention=dot_product dtype=float32 steps={STEPS}
-            learning_rate={RATE} per_device_batch_size=8 max_target_length=64 vocab_size=1024
-            base_emb_dim={WIDTH} base_mlp_dim=128 base_num_decoder_layers=2 head_dim=32
-            base_num_query_heads=2 base_num_kv_heads=2"""
-        base = Path(maxtext.__file__).parent / "configs" / "base.yml"
-        train.main(["train", str(base), *flags.split(), *CASES[case]])
-        lines = Path(out, "metrics").read_text().splitlines()
-    losses = [json.loads(line)["learning/loss"] for line in lines]
-    share = watch.report(f"MaxText {version('maxtext')}, {case}", losses, RATE, WIDTH)
-    assert share == 0 if case == "frozen" else share > 0.5
-    assert case != "spike" or (watch.diameters[SPIKE] == 0 < watch.diameters[SPIKE + 1])
-    assert_like_unwrapped(*pairs[-1], nnx.as_pure(shapes[-1]), name)
+    with tempfile.TemporaryDirectory() as out:
+        history = train(watched, out, f"enable_checkpointing=false steps={STEPS} {flags}")
+    share = watch.report(
+        f"MaxText {version('maxtext')}, {case}", history["learning/loss"], RATE, WIDTH
+    )
+    assert share == 0 if wanted.frozen else share > 0.5
+    rates = history["learning/current_learning_rate"]
+    if wanted.skipped:  # MaxText's own optimizer then runs one step behind the rate that it logs.
+        rates = rates[: SPIKE + 1] + rates[SPIKE:-1]
+        assert np.flatnonzero(history["optim/step_skipped"]).tolist() == wanted.skipped
+    assert replay.check(stock[-1], rates, MAX_NORM) == wanted
+    # The trainer clips before it calls the optimizer.
+    norms = [optax.tree.norm(step.grads) for step in replay.steps]
+    np.testing.assert_allclose(norms, np.minimum(history["learning/raw_grad_norm"], MAX_NORM), 1e-4)
 
 
 if __name__ == "__main__":

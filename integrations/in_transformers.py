@@ -10,21 +10,18 @@ import jax
 import optax
 import transformers
 
-import hilbert_head as hh
+from integrations.recipes import recipe
+from integrations.replay import Found, Replay
 from integrations.watch import Watch, text
 
-RATE, WIDTH, STEPS = 0.01, 64, 40
+RATE, DECAY, WIDTH, STEPS = 0.01, 0.1, 64, 40
 
 
-def optimizer(schedule: optax.ScalarOrSchedule) -> optax.GradientTransformation:
-    return optax.chain(
-        optax.clip_by_global_norm(1.0),
-        hh.with_paced_head(optax.adamw(schedule), schedule),
-    )
-
-
-def train(model: Any, watch: Watch) -> None:
-    tx = watch.around(optimizer(optax.warmup_cosine_decay_schedule(RATE / 5, RATE, 4, STEPS)))
+def train(model: Any, name: str, axis: int) -> None:
+    schedule = optax.warmup_cosine_decay_schedule(RATE / 5, RATE, 4, STEPS)
+    watch = Watch(name, axis, decay=DECAY * RATE)
+    replay = Replay(name, axis, tied=model.config.tie_word_embeddings)
+    tx = watch.around(replay.around(recipe("Transformers")["optimizer"](schedule, DECAY)))
 
     def loss(params: Any, batch: jax.Array) -> jax.Array:
         logits = model(batch[:, :-1], params=params).logits
@@ -42,11 +39,14 @@ def train(model: Any, watch: Watch) -> None:
         losses.append(float(value))
     title = f"transformers {transformers.__version__}, {type(model).__name__}"
     assert watch.report(title, losses, RATE, WIDTH) > 0.5
+    stock = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, weight_decay=DECAY))
+    found = replay.check(stock, [schedule(i) for i in range(STEPS)], 1.0)
+    assert found == Found(decays=True, frozen=False, skipped=[])
 
 
 if __name__ == "__main__":
     size = {"vocab_size": 256, "hidden_size": WIDTH, "num_hidden_layers": 2}
     size |= {"num_attention_heads": 2, "max_position_embeddings": 64}
-    train(transformers.FlaxGPT2LMHeadModel(transformers.GPT2Config(**size)), Watch("wte", 0))
+    train(transformers.FlaxGPT2LMHeadModel(transformers.GPT2Config(**size)), "wte", 0)
     llama = transformers.LlamaConfig(**size, intermediate_size=128)
-    train(transformers.FlaxLlamaForCausalLM(llama), Watch("lm_head", 1))
+    train(transformers.FlaxLlamaForCausalLM(llama), "lm_head", 1)

@@ -1,8 +1,8 @@
-"""python -m integrations.in_tunix [gemma|qwen sft|dpo|subclass line|logged|partition]
+"""python -m integrations.in_tunix [gemma|qwen sft|dpo|subclass plain|skip|frozen]
 
-Each case trains a small random model on a 2 × 2 mesh, with gradient accumulation, and then again
-with a stop and a resume half way. With no arguments it runs seven cases. It needs Python 3.12 and
-`pip install google-tunix==0.1.8 jax==0.11.0 flax==0.12.8 .`.
+Each case trains a small random model on a 2 × 2 mesh, with gradient accumulation and clipping, and
+then again with a stop and a resume half way. With no arguments it runs `CASES`. It needs Python
+3.12 and `pip install google-tunix==0.1.8 jax==0.11.0 flax==0.12.8 .`.
 """
 
 import functools
@@ -21,24 +21,33 @@ from tunix.models.qwen3 import model as qwen3
 from tunix.sft import peft_trainer, utils
 from tunix.sft.dpo import dpo_trainer
 
-import hilbert_head as hh
+from integrations.recipes import recipe
+from integrations.replay import Found, Replay
 from integrations.watch import Watch, text
 
-LR, WIDTH, STEPS, MICRO_BATCHES = 0.003, 64, 20, 2
+LR, DECAY, MAX_NORM, WIDTH, STEPS, MICRO_BATCHES, SPIKE = 0.003, 1.0, 0.5, 64, 20, 2, 6
 CASES = [
-    *((model, task, "line") for model in ("gemma", "qwen") for task in ("sft", "dpo")),
-    ("gemma", "sft", "logged"),
-    ("qwen", "sft", "partition"),
-    ("qwen", "subclass", "line"),
+    *((model, "sft", "skip") for model in ("gemma", "qwen")),
+    *((model, "dpo", "plain") for model in ("gemma", "qwen")),
+    ("qwen", "sft", "frozen"),
+    ("qwen", "subclass", "plain"),
 ]
 
 
-def optimizers(schedule: optax.Schedule) -> dict[str, optax.GradientTransformation]:
-    line = hh.with_paced_head(optax.adamw(schedule), schedule)
-    logged = optax.inject_hyperparams(hh.with_paced_head)(optax.adamw(schedule), schedule)
-    groups = {"head": hh.paced(schedule), "body": optax.adamw(schedule)}
-    partition = optax.partition(groups, hh.head_labels)
-    return {"line": line, "logged": logged, "partition": partition}
+def _wrapped(tx: optax.GradientTransformation, form: str) -> optax.GradientTransformation:
+    """What goes around the recipe, and around `optax.adamw` in the same way."""
+
+    def labels(params: Any) -> Any:
+        """Tunix cannot shard a state that is masked inside NNX's boxes, so these have none."""
+        return jax.tree.map_with_path(
+            lambda at, _: "frozen" if "lm_head" in jax.tree_util.keystr(at) else "trained",
+            nnx.as_pure(params),
+        )
+
+    if form == "frozen":
+        tx = optax.partition({"trained": tx, "frozen": optax.set_to_zero()}, labels)
+    tx = optax.chain(optax.clip_by_global_norm(MAX_NORM), tx)
+    return optax.apply_if_finite(tx, 3) if form == "skip" else tx
 
 
 def _model(name: str) -> nnx.Module:
@@ -103,12 +112,23 @@ def _arrays(*nodes: Any) -> list[np.ndarray]:
 
 
 def main(name: str, task: str, form: str) -> None:
-    tx = optimizers(optax.cosine_decay_schedule(LR, STEPS, 0.1))[form]
-    watch = Watch("input_embedding", 0) if name == "gemma" else Watch("lm_head", 1)
+    schedule = optax.cosine_decay_schedule(LR, STEPS, 0.1)
+    tx = _wrapped(recipe("Tunix")["optimizer"](schedule, DECAY), form)
+    head = ("input_embedding", 0) if name == "gemma" else ("lm_head", 1)
+    wanted = Found(form != "frozen", form == "frozen", [SPIKE] if form == "skip" else [])
+    watch, replay = Watch(*head, decay=DECAY * LR), Replay(*head, tied=name == "gemma")
+
+    def spoil(grads: Any, state: Any, extra: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        now = state.inner_state[1].count + state.total_notfinite == SPIKE
+        return replay.scale_head(grads, jnp.where(now, jnp.nan, 1)), extra
+
+    tx = watch.around(replay.around(tx, spoil if wanted.skipped else None))
     mesh = jax.make_mesh((2, 2), ("fsdp", "tp"), (jax.sharding.AxisType.Auto,) * 2)
     with mesh, jax.set_mesh(mesh), tempfile.TemporaryDirectory() as folder:
-        trainer = functools.partial(_trainer, name, task, watch.around(tx))
+        trainer = functools.partial(_trainer, name, task, tx)
         (whole := trainer(STEPS)).train(_batches(task))
+        jax.effects_barrier()
+        unbroken = list(replay.steps)
         (half := trainer(STEPS // 2, folder)).train(_batches(task))
         resumed = trainer(STEPS, folder)
         np.testing.assert_equal(*(_arrays(x.model, x.optimizer) for x in (half, resumed)))
@@ -116,7 +136,15 @@ def main(name: str, task: str, form: str) -> None:
 
     history = functools.partial(whole.metrics_logger.get_metric_history, "", mode="train")
     title = f"Tunix {version('google-tunix')}, {name} {task} {form}"
-    assert watch.report(title, history("loss").tolist(), LR, WIDTH) > 0.5
+    share = watch.report(title, history("loss").tolist(), LR, WIDTH)
+    assert share == 0 if wanted.frozen else share > 0.5
+    # A skipped step does not advance the schedule.
+    rates = [schedule(i - sum(i >= x for x in wanted.skipped)) for i in range(STEPS)]
+    # Tunix logs a step's metrics after the next step, so with that step's learning rate.
+    np.testing.assert_allclose(history("learning_rate")[:-1], rates[1:], rtol=1e-5)
+    replay.steps = unbroken
+    stock = _wrapped(optax.adamw(schedule, weight_decay=DECAY), form)
+    assert replay.check(stock, rates, MAX_NORM) == wanted
     assert len(resumed.metrics_logger.get_metric_history("", "loss", "train")) == STEPS // 2
     # The state came back bit for bit. But on a mesh Tunix compiles a run's first step apart from
     # the later ones, which then rounds differently, with plain AdamW too.
@@ -124,11 +152,10 @@ def main(name: str, task: str, form: str) -> None:
     gap = max(np.abs(a - b).max() for a, b in pairs)
     print(f"RESULT {title}: the resumed run's weights differ by at most {gap:.1e}")
     assert gap < LR / 1000
-    for run in (whole, resumed):
+    for run in () if wanted.frozen else (whole, resumed):
         (debt,) = jax.tree.leaves(optax.tree.get(nnx.as_pure(run.optimizer.opt_state), "debt"))
         assert debt.sharding.is_equivalent_to(_head(run.model).sharding, 2)
         assert debt.addressable_shards[0].data.size == debt.size // 4
-    assert form != "logged" or history("learning_rate")[-1] < LR / 5
 
 
 if __name__ == "__main__":

@@ -57,19 +57,3 @@ class Watch:
         assert losses[-1] < losses[0] - 0.3, "The loss did not fall."
         assert share <= 1, "A step passed the bound."
         return share
-
-
-def assert_like_unwrapped(stock: Any, wrapped: Any, shapes: Any, head: str) -> None:
-    """A head with no gradient only decays, so every update must be the stock optimizer's."""
-    rng = np.random.default_rng(0)
-    params = jax.tree.map(lambda x: rng.normal(size=x.shape).astype(x.dtype), shapes)
-    grads = jax.tree.map_with_path(lambda at, x: x * (head not in jax.tree_util.keystr(at)), params)
-    found = []
-    for tx in (stock, wrapped):
-        state, update = tx.init(params), jax.jit(tx.update)
-        for _ in range(3):
-            updates, state = update(grads, state, params)
-        found.append(jax.tree.leaves(updates))
-    for theirs, ours in zip(*found, strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-8)
-    print("RESULT the body's updates and the head's decay are the unwrapped optimizer's")
