@@ -22,7 +22,7 @@ def fine_tuning(runner: Runner) -> None:
             study.record(runner, setting, protocol.LINE, x, _FILE) for x in protocol.REPORT_SEEDS
         ]
         theirs, then, ours = (report.values(x, "forgetting").mean() for x in (adamw, before, now))
-        changes = (report.paired(now, before, key) for key in ("loss", "forgetting"))
+        changes = (report.paired(now, before, key) or "None" for key in ("loss", "forgetting"))
         return [*changes, f"{(theirs - ours) / (theirs - then):.0%}"]
 
     header = ["Setting", "Change of the loss", "Of the forgetting", "Gain over AdamW that is kept"]
@@ -36,7 +36,7 @@ def pretraining(runner: Runner) -> None:
     def row(name: str) -> list[object]:
         options, seeds = stored.options(name, "paced"), stored.settings[name].seeds
         now = [today.run(name, "paced", options, seed) for seed in seeds]
-        return [report.paired(now, stored.report(name, "paced"))]
+        return [report.paired(now, stored.report(name, "paced")) or "None"]
 
     rows = ((x, functools.partial(row, x)) for x in _PRETRAINING)
     report.print_rows(["Setting", "Change of the loss"], rows)

@@ -117,8 +117,15 @@ def assert_goes_on(found, released):
     assert np.vdot(found, released) >= 0.5 * sizes[0] * sizes[1]
 
 
+def wide_weights(grad):
+    """Float32 weights, against which the update for a 16-bit gradient is not rounded."""
+    return jax.tree.map(lambda x: np.zeros(x.shape, np.float32), grad)
+
+
 def steps(tx, grads, params=None):
     """The updates for a sequence of gradients."""
+    if params is None and any(x.dtype.itemsize == 2 for x in jax.tree.leaves(grads[0])):
+        params = wide_weights(grads[0])
     state, update, out = tx.init(grads[0]), jax.jit(tx.update), []
     for grad in grads:
         step, state = update(grad, state, params)

@@ -145,13 +145,19 @@ def resized(grow: Callable[[Array, Array], Array], old: Array, new: Array) -> Ar
 
 
 def state_specs(state: Any, axis: int, mesh: AbstractMesh, spec: P) -> Any:
-    """How each array of one head's state is sharded, if the head has this `spec`."""
+    """How each array of one head's state is sharded, if the head has this `spec`.
+
+    A small array that is on the mesh stays as it is. On Explicit axes its sharding is part of its
+    type, which must not change inside a conditional such as `optax.apply_if_finite`'s.
+    """
 
     def of(path: Any, x: Array) -> P:
         if path[0].name in LIKE_PARAMS:
             return spec
         if x.ndim == 0:
             return P()
+        if not (own := jax.typeof(x).sharding).mesh.empty:
+            return own.spec
         if x.shape[1 - axis] == 1:
             return P(None, spec[1]) if axis else P(spec[0], None)
         return square_spec(mesh, len(x))

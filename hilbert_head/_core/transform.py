@@ -52,7 +52,7 @@ class Rule(abc.ABC, Generic[State]):
         """
 
     def after_shift(self, state: State, shift: Array, rows: Rows) -> State:
-        """The state, once decay and rounding have moved each entry of the update by up to `shift`."""
+        """The state, once decay and rounding have moved the update's entries by up to `shift`."""
         return state
 
     def __init_subclass__(cls) -> None:

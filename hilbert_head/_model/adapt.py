@@ -22,7 +22,6 @@ from hilbert_head._model.matching import group_of, sources
 Arrays = dict[str, Any]  # By path.
 
 _ROW_RMS = re.compile(r"(.*/)?row_rms/\d+")
-_PER_HEAD = re.compile(r"(.*/)?(row_rms|gram|preconditioner)/\d+")
 _MOMENT = re.compile(r"(?P<state>(.*?/)??)(?P<name>mu|nu)(/.*)?")
 _HYPERPARAMETER = re.compile(r"(.*/)?hyperparams/.*")
 _RATE = re.compile(r"learning_rate|(\b|_)lr(\b|_)|step_size|scale|factor|multiplier")
@@ -82,7 +81,7 @@ def adapt_state(
     new, old = _arrays(new_state), _arrays(old_state)
     places = sources(new, old)
     used = set(places.values())
-    left = {path: x for path, x in old.items() if path not in used and not _may_go(path, x)}
+    left = {x: old[x] for x in old if x not in used and not _HYPERPARAMETER.fullmatch(x)}
     found = {path: old[source] for path, source in places.items()}
     found |= {x: new[x] for x in new if _HYPERPARAMETER.fullmatch(x) and not _is_rate(x)}
     found |= _new_rates(new, old, places)
@@ -118,12 +117,6 @@ def _new_rates(new: Arrays, old: Arrays, places: dict[str, str]) -> Arrays:
                 f"one has {', '.join(added)} instead. Give the new one that name or that value."
             )
     return added
-
-
-def _may_go(path: str, value: Any) -> bool:
-    """Whether dropping it loses nothing. The state of a head that was frozen is still all zeros."""
-    of_paced = group_of(path) == "head" and _PER_HEAD.fullmatch(path)
-    return bool(_HYPERPARAMETER.fullmatch(path) or (of_paced and not jnp.any(value)))
 
 
 def _check_adam(*states: optax.OptState) -> None:

@@ -33,7 +33,7 @@ def model_of(params: optax.Params) -> find.Model:
 
 def _label_tree(params: optax.Params, labels: list[str]) -> Any:
     def unboxed(node: Any) -> Any:
-        return next(iter(jax.tree.leaves(node)), None)
+        return next(iter(jax.tree.leaves(node)), node)
 
     return jax.tree.map(unboxed, with_leaves(params, labels), is_leaf=is_whole_box)
 

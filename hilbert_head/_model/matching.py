@@ -25,14 +25,14 @@ def _unwrapped(path: str) -> str:
 def _by_role(paths: Iterable[str]) -> dict[str, list[str]]:
     """Groups paths by what stays the same when a stage moves out of the body.
 
-    Such a move renumbers the stages of a chain but keeps their order, and so does each list.
+    Such a move renumbers and nests the stages anew, but keeps their order, and so does each list.
     """
     found = defaultdict(list)
     for path in sorted(paths, key=lambda path: list(map(int, re.findall(r"\d+", path)))):
         own = _unwrapped(path)
         if group_of(path) == "head":  # The stages that move outside now wrap the head too.
             own = "inner_states/head/inner_state/" + _OUR_GROUP.split(path, 1)[-1]
-        found[_PLACE_IN_CHAIN.sub("", own)].append(path)
+        found[_PLACE_IN_CHAIN.sub("", own).replace("inner_state/", "")].append(path)
     return found
 
 

@@ -1,5 +1,6 @@
 """One call that gives a whole model's optimizer a `paced` head."""
 
+import functools
 import logging
 import numbers
 from collections.abc import Sequence
@@ -163,6 +164,7 @@ def with_paced_head(
         vocab_axis=vocab_axis, vocab_size=vocab_size, replicated=replicated,
     )  # fmt: skip
     paced(learning_rate, **given)  # A bad option should raise now, and not at `init`.
+    log_once = functools.cache(LOGGER.info)
 
     def partition_for(tree: optax.Params, *, log: bool = False) -> Transformation:
         """The head's options depend on the model, which only `init` and `update` are shown."""
@@ -172,7 +174,7 @@ def with_paced_head(
             heads = find_heads(model, head, "with_paced_head(..., head={!r})")
             options = given | layout_for(heads, model, given)
             if log:
-                LOGGER.info(describe(heads, model, learning_rate, options))
+                log_once(describe(heads, model, learning_rate, options))
         groups = {"head": paced(learning_rate, **options), "body": body}
         return optax.partition(groups, lambda tree: labels_for(tree, heads))
 

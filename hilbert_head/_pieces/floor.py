@@ -9,9 +9,9 @@ from hilbert_head._core.rows import Rows
 # No row counts for more than one part in this many when the norm of an occurrence is estimated.
 # The commonest token of a text has about one part in fifty.
 _PARTS = 16
-# On pretrained models the rows' agreement is 0.95 or more under hard labels, and 0.1 to 0.4 under a
-# teacher. It shows nearly as well on these few columns as on all of them.
-_SOFT, _HARD, _COLUMNS = 0.75, 0.9, 32
+# On pretrained models the rows' agreement is about 0.99 under hard labels, and 0.1 to 0.4 under a
+# teacher. It shows as well on these few columns as on all of them.
+_SOFT, _HARD, _COLUMNS = 0.75, 0.9, 64
 
 
 def with_fisher_information(grad: Array, scales: Array, norms: Array, rows: Rows) -> Array:
@@ -39,8 +39,9 @@ def with_fisher_information(grad: Array, scales: Array, norms: Array, rows: Rows
     hardness = jnp.clip((agreement - _SOFT) / (_HARD - _SOFT), 0, 1)
     weight = (hardness * (1 - rows.mean(capped) * reciprocal(occurrence))) ** 2
     # A row above the cap is on a scale of its own, and so are its occurrences.
-    occurrence *= jnp.maximum(reciprocal(scale), norms * reciprocal(largest))
-    return safe_sqrt(norms) * safe_sqrt((1 - weight) * norms + weight * occurrence)
+    occurrence *= jnp.maximum(norms * scale * reciprocal(largest), 1)
+    blend = (1 - weight) * norms + weight * occurrence * reciprocal(scale)
+    return safe_sqrt(norms) * safe_sqrt(blend)
 
 
 def _largest_ordinary(norms: Array, rows: Rows) -> Array:

@@ -13,8 +13,9 @@ from hilbert_head._core.numerics import reciprocal
 from hilbert_head._core.rows import Rows
 from hilbert_head._pieces.spikes import ORDINARY, compared
 
-# A large gradient that fades from the momentum within this many steps is no spike.
-_PATIENCE = 60
+# A large gradient that fades from the momentum within this many steps is no spike, up to this
+# many times the momentum's size.
+_PATIENCE, _LARGEST = 60, 32
 
 
 class Momentum(NamedTuple):
@@ -38,7 +39,7 @@ def update_momentum(
     added, held = (1 - beta) * rows.true_norms(grad), rows.true_norms(previous)
     all_added, all_held = rows.rms(added), rows.rms(held)
     against = compared(added, held, rows)
-    limit = jnp.maximum(ORDINARY, 1 / jnp.maximum(beta**_PATIENCE, 1e-6))
+    limit = jnp.maximum(ORDINARY, 1 / jnp.maximum(beta**_PATIENCE, 1 / _LARGEST))
 
     # A spike is scaled down as a whole, which keeps the rows' relative sizes. If it is all in one
     # row, that row is still far too long, so each row also has a limit of its own.

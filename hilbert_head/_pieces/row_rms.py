@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 
 from hilbert_head._core import options
 from hilbert_head._core.leaves import Head, Layout
-from hilbert_head._core.numerics import hypot, reciprocal, safe_sqrt, saturated, unit_scale
+from hilbert_head._core.numerics import hypot, reciprocal, safe_sqrt, saturated
 from hilbert_head._core.rows import Rows, ScaledRows
 from hilbert_head._core.transform import Number, Rule, Transformation, as_transformation, zero_count
 from hilbert_head._pieces.floor import with_fisher_information
@@ -17,8 +17,7 @@ from hilbert_head._state import RowRmsState
 # sixth at most. At a decay of 0.999, it also outweighs what 300 steps forget, so a large batch that
 # recurs that often gets its full weight.
 _MOST_GROWTH = 0.44
-# No batch is this many times the running size because of its length. Such a gradient is a fault,
-# and makes an update of the usual size.
+# No batch is this many times the running size because of its length. Such a gradient is a fault.
 _FAULT = 1000
 
 
@@ -125,9 +124,12 @@ class RowRms(Rule[RowRmsState]):
         added = (row_rms < 0) & ~marked
         row_rms = jnp.where(added, rows.mask(jnp.maximum(known, counted)), average)
 
-        # Until the RMS has caught up, a spike is clipped as a whole to the limit.
-        clipped = saturated(row_rms * jnp.maximum(against.ratio(_FAULT) / limit, 1))
-        size = jnp.where(against.rose(_FAULT), newest, clipped)
+        # Until the RMS has caught up, a spike is scaled down as a whole: to the limit, or if it is a
+        # fault, to the usual size.
+        to_limit = saturated(row_rms * jnp.maximum(against.ratio(_FAULT) / limit, 1))
+        to_usual = known * reciprocal(rows.peak(known)) * rows.peak(newest)
+        size = jnp.where(against.rose(_FAULT), to_usual, to_limit)
+        size = jnp.where(spike & added, newest, size)
         floored = _with_floor(size, self.relative_eps, rows)
         if self.clip is None:
             # A mean of squares is at least its newest term. That must also hold with the Fisher

@@ -114,7 +114,8 @@ class RunningGram(Rule[RunningGramState]):
         takes = Split.HEAD, Split.PER_ROW, Split.PER_ROW, Split.SQUARE, Split.SQUARE
         sharded = by_token(_precondition, rows, takes, (Split.HEAD, Split.SQUARE, Split.SQUARE))
         product, gram, preconditioner = sharded(*arrays, due=due, rule=self)
-        return x.gain * product, gram, preconditioner
+        diagonal = jnp.sum(preconditioner * jnp.eye(rows.width, dtype=gram.dtype), 0)
+        return x.gain * product * jnp.expand_dims(diagonal, rows.axis), gram, preconditioner
 
 
 def _precondition(
@@ -128,7 +129,11 @@ def _precondition(
     due: Array,
     rule: RunningGram,
 ) -> tuple[Array, Array, Array]:
-    """The part of `whiten` that needs whole rows on each device."""
+    """The part of `whiten` that needs whole rows on each device.
+
+    The product lacks P's diagonal, by which the caller multiplies its columns. P's largest entries
+    are there, and their rounding to 16 bits would err in the same way for every row.
+    """
 
     def refresh() -> tuple[Array, Array]:
         newest = rows.devices.sum(rows.gram(grad, scale, weights, matmul=precision.one_pass))
@@ -139,7 +144,9 @@ def _precondition(
 
     r, p = when(due, refresh, (gram, preconditioner))
     matmul = functools.partial(precision.one_pass, round_result=True)
-    return rows.matmul(rows.mask(grad) * scale, rows.square_devices.gather(p), matmul), r, p
+    whole = rows.square_devices.gather(p)
+    whole *= reciprocal(jnp.diagonal(whole))
+    return rows.matmul(rows.mask(grad) * scale, whole, matmul), r, p
 
 
 def _average(old: Array, newest: Array, decay: Array | float, devices: Devices) -> Array:

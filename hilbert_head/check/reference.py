@@ -74,7 +74,7 @@ def _with_fisher_information(grad: Matrix, copies: Copies) -> Matrix:
     mean = _mean(capped, copies)
     occurrence = np.exp(_mean(capped * np.log(capped + _TINY), copies) / mean)
 
-    sample = wide(grad)[:, :32] if grad.shape[1] > 256 else wide(grad)
+    sample = wide(grad)[:, :64] if grad.shape[1] > 256 else wide(grad)
     sides = np.sign(sample @ total(unit(sample)))[:, None]
     groups = capped < mean / 2, (mean / 2 <= capped) & (capped < occurrence / 4)
     agreement = max(abs(total(sides * x)) / (total(abs(sides) * x) + 2) for x in groups)
@@ -109,7 +109,9 @@ def row_rms(
         limit = max(4**2, 0.44 * weights)
         excess = max(new / (limit * old), 1) if old else 1
         total = beta * total + (limit * before if excess > 1 else newest)
-        used = newest if new > 1000**2 * old > 0 else excess * total / weights
+        used = excess * total / weights
+        if new > 1000**2 * old > 0:
+            used = before * newest.max() / before.max()
         floored = used + relative_eps**2 * _mean(used, copies)
         floored = np.maximum(floored, n**2 / (1 if restarts else weights))
         yield wide(grad) / np.maximum(np.sqrt(floored), _TINY)
@@ -125,9 +127,12 @@ def running_gram(
 ) -> Iterator[Matrix]:
     r = p = np.zeros(())
     for t, x in enumerate(map(wide, grads), 1):
-        if t <= every or t % every == 0:
+        if not (x.any() or p.any()):  # There is nothing to whiten yet.
+            yield x
+            continue
+        if t <= every or t % every == 0 or not p.any():
             newest = _gram(x, copies)
-            r = decay * r + (1 - decay) * newest / newest.trace()
+            r = decay * r + (1 - decay) * newest / newest.trace() if x.any() else r
             values, vectors = np.linalg.eigh(r)
             shift = max(damping, 1e-5 * len(r))
             gains = (values / values.mean() + shift) ** -0.5
@@ -188,7 +193,7 @@ def momenta(
     for t, grad in enumerate(grads, 1):
         added = (1 - beta) * wide(grad)
         new, held = (np.sqrt(_mean(lengths(x) ** 2, copies)) for x in (added, momentum))
-        limit = np.clip(1 / max(beta**60, _TINY), 4, 1e6)
+        limit = np.clip(1 / max(beta**60, _TINY), 4, 32)
         if 0 < limit * held < new:
             added = cut(added * 4 * held / new, 4 * np.maximum(lengths(momentum), held))
         first_was_a_spike = 0 < (4 if t == 2 else limit / (1 - beta)) * new < held

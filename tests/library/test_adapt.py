@@ -270,6 +270,47 @@ def test_adam_is_not_taken_for_adamax(scale):
     assert paced_state(hh.adapt_state(trained(ADAMW, trees), fresh, b2=B2)).count == len(trees)
 
 
+@pytest.mark.parametrize("size", [1e-3, 0.3, 3, 10, 30, 1e3])
+@pytest.mark.parametrize("betas", [(0.9, 0.999), (0.9, 0.95), (0.99, 0.99), (0, 0.999)], ids=str)
+def test_nor_is_it_where_all_gradients_have_one_size(size, betas):
+    adam, tree = optax.adam(LR, *betas), model(GRADS[0])
+    grads = jax.vmap(model)(size * ref.gaussian(300, NEW, WIDTH))
+    old = jax.lax.scan(lambda s, g: (adam.update(g, s)[1], None), adam.init(tree), grads)[0]
+    fresh = hh.with_paced_head(adam, LR, weight_decay=0).init(tree)
+    (row_rms,) = paced_state(hh.adapt_state(old, fresh, b2=betas[1])).row_rms
+    np.testing.assert_allclose(row_rms, size * WIDTH**0.5, rtol=0.15)
+
+
+def injected(name):
+    def optimizer(rate):
+        return hh.with_paced_head(optax.adam(rate), rate, weight_decay=0)
+
+    named = {
+        "lr": lambda lr: optimizer(lr),
+        "learning_rate": lambda learning_rate: optimizer(learning_rate),
+    }
+    return optax.inject_hyperparams(named[name])(LR)
+
+
+@pytest.mark.parametrize(
+    ("before", "name"),
+    [(injected("lr"), "lr"), (optax.inject_hyperparams(optax.adam)(LR), "learning_rate")],
+    ids=["grown", "switched and grown"],
+)
+def test_a_learning_rate_that_was_lowered_is_kept(before, name):
+    old = optax.tree.set(trained(before, [model(GRADS[0][:OLD])]), **{name: jnp.float32(LR / 10)})
+    state = hh.adapt_state(old, injected(name).init(model(GRADS[0])), b2=0.999)
+    assert state.hyperparams[name] == pytest.approx(LR / 10)
+
+
+def test_a_lowered_rate_under_another_name_raises():
+    tree = model(GRADS[0])
+    old, fresh = injected("lr").init(tree), injected("learning_rate").init(tree)
+    assert hh.adapt_state(old, fresh).hyperparams["learning_rate"] == pytest.approx(LR)
+    with pytest.raises(ValueError, match="that name or that value"):
+        hh.adapt_state(optax.tree.set(old, lr=jnp.float32(LR / 10)), fresh)
+
+
 def test_a_switch_keeps_the_new_hyperparameters_and_the_old_place_in_the_schedule():
     trees = [model(x) for x in GRADS[:3]]
     old = trained(optax.inject_hyperparams(optax.adamw)(SCHEDULE, weight_decay=0.5), trees)

@@ -94,7 +94,7 @@ def test_dtypes_and_state_never_change(name, dtype):
         tx, grad = make(name), {"weight": X.astype(dtype)}
         state = jax.eval_shape(tx.init, grad)
         chex.assert_trees_all_equal_shapes_and_dtypes(state, tx.init(grad))
-        step, after = jax.eval_shape(tx.update, grad, state)
+        step, after = jax.eval_shape(tx.update, grad, state, grad)
         assert step["weight"].dtype == dtype
         assert after == state
 

@@ -128,6 +128,20 @@ def test_every_variable_of_the_state_holds_an_array(build):
     assert all(isinstance(x[...], jax.Array) for x in variables)
 
 
+@pytest.mark.parametrize("frozen", ["embed", "lm_head"])
+def test_nnx_with_a_layer_frozen_outside(frozen):
+    def labels(tree):
+        return jax.tree.map_with_path(lambda path, _: str(path[0].key == frozen), tree)
+
+    tx = hh.with_paced_head(optax.adam(0.05), 0.05, weight_decay=0)
+    tx = optax.partition({"False": tx, "True": optax.set_to_zero()}, labels)
+    opt = nnx.Optimizer(model := Nnx(nnx.Rngs(0)), tx, wrt=nnx.Param)
+    before = np.array(model.embed.embedding[...]), np.array(model.lm_head.kernel[...])
+    opt.update(model, nnx.grad(lambda m: loss_of(m.lm_head(m.embed(TOKENS))))(model))
+    after = model.embed.embedding[...], model.lm_head.kernel[...]
+    assert list(map(np.array_equal, before, after)) == [frozen == "embed", frozen == "lm_head"]
+
+
 class Equinox(eqx.Module):
     embed: eqx.nn.Embedding
     lm_head: eqx.nn.Linear

@@ -134,7 +134,7 @@ def test_the_logged_bound_is_within_the_learning_rate(real, dtype):
     for grads in [[real, np.roll(real, 1, axis=1), 0.1 * real[::-1]], *tiny]:
         state = tx.init(grads[0].astype(dtype))
         for grad in grads:
-            step, state = update(grad.astype(dtype), state)
+            step, state = update(grad.astype(dtype), state, grad)
             assert ref.diameter(step) <= hh.read_geometry(state)["diameter_bound"] <= 0.1
 
 

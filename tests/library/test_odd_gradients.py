@@ -76,6 +76,36 @@ def test_after_a_spike_updates_are_back_within_50_steps(name, size, step, rows):
     assert np.vdot(found, usual) > 0.8 * np.vdot(usual, usual)
 
 
+@pytest.mark.slow(but="paced$|^(1-0|30-30)-10000.0-(?!paced)")
+@each_optimizer
+@pytest.mark.parametrize("size", [1e4, 1e30])
+@pytest.mark.parametrize(("before", "after"), [(1, 0), (0, 1), (30, 30)])
+def test_a_first_spike_stalls_nothing_wherever_zeros_stand_around_it(name, size, before, after):
+    calm, start = scaled(0, slice(before + 1 + after)), before + after
+    spiked = calm.copy()
+    spiked[before] = np.float32(size) * GRADS[before]
+    found, usual = (updates(name, x)[start + 50 : start + 100] for x in (spiked, calm))
+    assert np.vdot(found, usual) > 0.8 * np.vdot(usual, usual)
+    assert np.vdot(found, usual) > 0.8 * np.linalg.norm(found) * np.linalg.norm(usual)
+
+
+@pytest.mark.slow(but="paced$")
+@each_optimizer
+@pytest.mark.parametrize("size", [5, 20, 100, 900])
+def test_nor_does_a_moderate_spike(name, size):
+    found, usual = (updates(name, x)[260:] for x in (scaled(size, 200), GRADS))
+    assert ref.rms(found) > 0.8 * ref.rms(usual)
+    assert np.vdot(found, usual) > 0.7 * np.vdot(usual, usual)
+
+
+@pytest.mark.parametrize("name", [*OPTIMIZERS, "row_rms", "running_gram"])
+def test_with_a_count_that_was_set_by_hand_the_first_step_is_a_first_step(name):
+    tx = make(name, vocab_axis=0, **{"max_shift": 0} if name == "hilbert" else {})
+    fresh, update = tx.init(GRADS[0]), jax.jit(tx.update)
+    found = update(GRADS[0], fresh._replace(count=jnp.int32(300)))[0]
+    assert ref.error(found, update(GRADS[0], fresh)[0]) < 0.01  # `rownorm`'s ε follows the count.
+
+
 @pytest.mark.slow(but="paced$|^10000.0-(?!paced)")
 @each_optimizer
 @pytest.mark.parametrize("rise", [1e2, 1e4, 1e20])
@@ -96,6 +126,7 @@ def test_late_in_a_run_the_running_rms_reaches_a_lasting_rise():
 def test_spikes_match_float64(name):
     grads = scaled(1e5, [0, 5])
     grads[9, 20] *= 1e6
+    grads[11] *= 30
     assert max(
         map(ref.error, updates(name, grads), getattr(ref, name)(grads[:14], 0.1))
     ) < ref.limit(1e-4)

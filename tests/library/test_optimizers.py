@@ -87,8 +87,9 @@ def test_hilbert_uses_most_of_its_allowance(real):
 @functools.partial(jax.jit, static_argnames="center")
 def _two_steps(first, second, rate, center=True):
     tx = hh.hilbert(rate, center=center, **AXIS)
+    weights = ref.wide_weights(first)
     return jax.lax.scan(
-        lambda s, g: tx.update(g, s)[::-1], tx.init(first), jnp.stack([first, second])
+        lambda s, g: tx.update(g, s, weights)[::-1], tx.init(first), jnp.stack([first, second])
     )[1]
 
 

@@ -88,7 +88,8 @@ def test_paced_is_the_chain_of_its_pieces(real, carry, clip):
 @functools.partial(jax.jit, static_argnames=("carry", "vocab_size"))
 def _run(grads, rate=0.1, carry=True, vocab_size=None, clip=None):
     tx = hh.paced(rate, clip=clip, carry=carry, vocab_size=vocab_size, **AXIS)
-    return jax.lax.scan(lambda s, g: tx.update(g, s)[::-1], tx.init(grads[0]), grads)[1]
+    weights = ref.wide_weights(grads[0])
+    return jax.lax.scan(lambda s, g: tx.update(g, s, weights)[::-1], tx.init(grads[0]), grads)[1]
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def monitored(grads, **options):
     tx = hh.paced(0.01, monitor=True, vocab_axis=0, **options)
     state, update = tx.init(grads[0]), jax.jit(tx.update)
     for grad in grads:
-        step, state = update(grad, state)
+        step, state = update(grad, state, ref.wide_weights(grad))
         yield ref.diameter(step), float(hh.read_geometry(state)["diameter_bound"])
 
 
@@ -68,7 +68,7 @@ def test_the_monitor_is_close_above_the_diameter(real, options, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_monitor_is_never_below_the_diameter(dtype):
     tx = hh.paced(0.01, monitor=True, vocab_axis=0, carry=False)
-    update = jax.jit(lambda grad: tx.update(grad, tx.init(grad)))
+    update = jax.jit(lambda grad: tx.update(grad, tx.init(grad), ref.wide_weights(grad)))
 
     @given(
         arrays(np.float32, (5, 3), elements=st.floats(-1e3, 1e3, width=32, allow_subnormal=False))
@@ -78,6 +78,17 @@ def test_the_monitor_is_never_below_the_diameter(dtype):
         assert ref.diameter(step) <= state.diameter_bound
 
     holds()
+
+
+@pytest.mark.parametrize("decay", [0, 30])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_the_monitor_counts_decay_and_rounding(dtype, decay):
+    tx = hh.paced(2e-5, weight_decay=decay, monitor=True, vocab_axis=0, vocab_size=1000)
+    head = jnp.asarray(0.1 * ref.gaussian(1024, 128), dtype).at[1000:].set(1e4)
+    update, state = jax.jit(tx.update)((1e3 * ref.gpt2()).astype(dtype), tx.init(head), head)
+    change = ref.wide(optax.apply_updates(head, update)) - ref.wide(head)
+    made = ref.diameter(update[:1000]), ref.diameter(change[:1000])
+    assert max(made) <= hh.read_geometry(state)["diameter_bound"] < 2 * min(made)
 
 
 def test_the_monitor_changes_no_update_and_is_read_through_the_one_line():

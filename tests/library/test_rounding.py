@@ -128,12 +128,52 @@ def test_a_resumed_run_is_exact():
 
 
 def test_a_float32_head_gets_the_program_that_it_would_without_its_parameters():
-    tx, grad = hh.paced(0.1, mu_dtype="float32", **AXIS), jnp.asarray(GRAD, "bfloat16")
+    tx, grad = hh.paced(0.1, **AXIS), jnp.asarray(GRAD, "bfloat16")
 
     def operations(params):
         return str(jax.make_jaxpr(lambda x: tx.update(x, tx.init(HEAD), params))(grad))
 
     assert operations(HEAD) == operations(None) != operations(grad)
+
+
+@pytest.mark.parametrize(
+    ("head", "grad", "options"),
+    [
+        ("bfloat16", "bfloat16", {}),
+        ("float16", "float16", {}),
+        ("bfloat16", "float32", {}),
+        ("bfloat16", "bfloat16", {"mu_dtype": "float32"}),
+    ],
+)
+@pytest.mark.parametrize("optimizer", [hh.paced, hh.hilbert, hh.rownorm, hh.sinkhorn])
+def test_a_16_bit_head_needs_its_parameters(optimizer, head, grad, options):
+    tx = optimizer(1e-5, **options, **AXIS)
+    with pytest.raises(ValueError, match=r"16 bits.*update\(grads, state, params\)"):
+        tx.update(GRAD.astype(grad), tx.init(HEAD.astype(head)))
+
+
+@each_dtype
+def test_the_dither_changes_no_stored_value(dtype):
+    """Powers of two and subnormal numbers are where the spacing changes."""
+    sizes = 2.0 ** np.random.default_rng(0).integers(-24, 4, HEAD.shape)
+    values = sizes * (1 + float(jnp.finfo(dtype).eps) * np.round(20 * HEAD))
+    head, rate = jnp.asarray(np.sign(HEAD) * values, dtype), float(jnp.finfo(dtype).eps) / 3
+    found = ref.wide(stepped(hh.paced(rate, weight_decay=1.0, **AXIS), head, 0 * head))
+    wanted = (1 - rate) * ref.wide(head)
+    assert (np.abs(found - wanted) < spacing(wanted, dtype)).all()
+    assert (found != ref.wide(head)).mean() > 0.2
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("factor", "least"), [(0.4, 0.4), (0.5, 0.8), (0.6, 0.8), (0.8, 0.8), (2, 0.8)]
+)
+def test_a_later_factor_keeps_about_its_share(factor, least, dtype):
+    head, tx = jnp.asarray(HEAD, dtype), hh.paced(float(jnp.finfo(dtype).eps) / 400, **AXIS)
+    grad = ref.gaussian(*HEAD.shape, seed=1)  # Every entry counts, which averages the noise out.
+    wanted = factor * ref.wide(ref.once(tx, grad))
+    change = ref.wide(stepped(optax.chain(tx, optax.scale(factor)), head, grad)) - ref.wide(head)
+    assert least < np.vdot(change, wanted) / np.vdot(wanted, wanted) < 1.2
 
 
 @pytest.mark.parametrize("beta", [0.9, 0.999])

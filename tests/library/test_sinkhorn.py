@@ -52,7 +52,8 @@ def test_the_gradients_scale_has_no_effect(scale):
 @functools.partial(jax.jit, static_argnames="vocab_size")
 def _run(grads, rate, threshold, vocab_size):
     tx = hh.sinkhorn(rate, threshold=threshold, vocab_axis=0, vocab_size=vocab_size)
-    return jax.lax.scan(lambda s, g: tx.update(g, s)[::-1], tx.init(grads[0]), grads)[1]
+    weights = ref.wide_weights(grads[0])
+    return jax.lax.scan(lambda s, g: tx.update(g, s, weights)[::-1], tx.init(grads[0]), grads)[1]
 
 
 @pytest.mark.parametrize(

@@ -180,11 +180,10 @@ def test_the_bias_recipe():
     assert 0.003 < ref.diameter(step["lm_head/bias"][:, None]) <= 0.004
 
 
-def test_the_recipes_for_other_codebases_are_the_code_that_ran():
-    scripts = "".join(path.read_text() for path in ROOT.glob("integrations/*.py"))
-    assert [block in scripts for block in blocks(ROOT / "docs/codebases.md", "python")] == [
-        True
-    ] * 4
+def test_the_keras_recipe_is_the_code_that_ran():
+    """The other frameworks' scripts run the page's own text."""
+    (recipe,) = (x for x in blocks(ROOT / "docs/codebases.md", "python") if "keras" in x)
+    assert recipe in (ROOT / "integrations/in_keras.py").read_text()
 
 
 @pytest.mark.parametrize("model", [MODEL, BODY], ids=["untied", "tied"])
@@ -194,7 +193,7 @@ def test_switching_from_adamw_keeps_the_body_the_schedule_and_the_row_rms(model)
     state = body.init(params)
     for _ in range(10):
         state = body.update(params, state, params)[1]
-    tx, moved = page("docs/pretraining.md").switch(body, schedule, state, params)
+    tx, moved = page("docs/pretraining.md").switch(body, schedule, 0, state, params)
     chex.assert_trees_all_equal_shapes_and_dtypes(moved, tx.init(params))
     halved = jax.tree.map(lambda x: x / 2, params)
     step, unswitched = tx.update(halved, moved, params)[0], body.update(halved, state, params)[0]

@@ -1,6 +1,6 @@
 """The recipes of docs/codebases.md, beside the optimizers that they replace.
 
-integrations/ runs them inside their frameworks. Here a test skips what is not installed.
+The scripts beside this file run them inside their frameworks. A test skips what is not installed.
 """
 
 import re
@@ -80,7 +80,8 @@ def test_tunix_trains_and_logs_the_learning_rate():
     assert logged[-1] == pytest.approx(SCHEDULE(2))
 
 
-def test_keras():
+def test_keras(monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
     keras, model = pytest.importorskip("keras"), jobs.keras_model()
     model.compute_loss = lambda x, y, y_pred, *_, **__: keras.ops.mean(
         keras.losses.sparse_categorical_crossentropy(y, y_pred, from_logits=True)

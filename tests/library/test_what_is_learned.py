@@ -1,0 +1,64 @@
+"""The guard against spikes and the floor leave the optimum where Adam finds it."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+import reference as ref
+import toys
+from catalogue import make
+
+import hilbert_head as hh
+
+OURS = {
+    "paced": hh.paced(3e-3),
+    "no carry": hh.paced(3e-3, carry=False),
+    "rownorm": hh.rownorm(3e-3),
+    "sinkhorn": hh.sinkhorn(3e-3),
+    "hilbert": hh.hilbert(0.012, max_shift=0),
+}
+# The period, the usual batch's tokens, the other batch's tokens, and whether the loss is a mean.
+SUMMED, MEAN = (20, 32, 2048, False), (20, 2048, 8, True)
+EXTREME = [(100, 32, 2048, False), (100, 4, 2048, False), (20, 2048, 1, True)]
+
+
+@pytest.mark.slow(but="^paced-.(20|100, 32)|hilbert")
+@pytest.mark.parametrize(
+    ("name", "batches"),
+    [(name, SUMMED) for name in OURS] + [("paced", x) for x in (MEAN, *EXTREME)],
+    ids=str,
+)
+def test_a_large_gradient_that_recurs_keeps_its_weight(name, batches):
+    found, adam = (toys.learned_share(tx, *batches) for tx in (OURS[name], optax.adam(3e-3)))
+    assert found == pytest.approx(adam, rel=0.15)
+
+
+@pytest.mark.slow(but="{}|tokens")
+@pytest.mark.parametrize(
+    "case",
+    [{}, {"temperature": 2}, {"steps": 1000}, {"tokens": 8192}, {"slope": 0.9}, {"slope": 1.1}],
+    ids=str,
+)
+def test_in_distillation_the_tail_learns(case):
+    found, adam = (toys.tail_error(tx(1e-3), **case) for tx in (hh.paced, optax.adam))
+    assert found < 1.5 * adam
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_under_hard_labels_absent_tokens_are_still_spared(smoothing):
+    found, adam = (toys.fall_of_absent_tokens(x(1e-3), smoothing) for x in (hh.paced, optax.adam))
+    assert 0 < found < adam / 3
+
+
+@pytest.mark.slow(but="^paced|1000.0-rows0")
+@pytest.mark.parametrize("rows", [[3], [3, 40, 200]])
+@pytest.mark.parametrize("size", [1e3, 1e6])
+@pytest.mark.parametrize("name", ["paced", "paced_no_carry", "rownorm"])
+def test_rows_that_are_always_large_do_not_slow_the_others(name, size, rows):
+    tx, grads = make(name, vocab_axis=0, center=False), ref.softmax_gradients(60)
+    loud = grads.copy()
+    loud[:, rows] = size * ref.rms(grads) * ref.gaussian(60, len(rows), 32)
+    run = jax.jit(lambda x: jax.lax.scan(lambda s, g: tx.update(g, s)[::-1], tx.init(x[0]), x)[1])
+    found, usual = (np.delete(ref.finite(run(x)), rows, axis=1) for x in (loud, grads))
+    assert 0.8 < ref.rms(found) / ref.rms(usual) < 1.25
+    assert 0.7 < ref.rms(found[:, 256:]) / ref.rms(usual[:, 256:]) < 1.4  # These never occur.

@@ -1,0 +1,69 @@
+"""Toy heads on which an optimizer's guards and floor could change what is learned."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def _trained(tx, weights, gradient, steps):
+    """A (d, V) head's weights after each step."""
+
+    def step(carry, count):
+        update, state = tx.update({"kernel": gradient(carry[0], count)}, carry[1])
+        return (weights := carry[0] + update["kernel"], state), weights
+
+    return jax.lax.scan(step, (weights, tx.init({"kernel": weights})), jnp.arange(steps))[1]
+
+
+def learned_share(tx, every, usual_tokens, rare_tokens, mean, steps=3000):
+    """One batch in `every` has another length, and tokens of its own. What share do those get?"""
+    hidden = 1 + jax.random.normal(jax.random.key(0), (16, 8))
+    longest = max(usual_tokens, rare_tokens)
+
+    def gradient(weights, count):
+        is_rare = (count + 1) % every == 0
+        length = jnp.where(is_rare, rare_tokens, usual_tokens)
+        pairs = jax.random.randint(jax.random.key(count), (longest,), 0, 16 * 64)
+        seen = jnp.zeros((16, 128)).at[pairs // 64, pairs % 64 + 64 * is_rare]
+        seen = seen.add(jnp.arange(longest) < length) / (length if mean else 1)
+        return jax.grad(lambda x: -jnp.vdot(seen, jax.nn.log_softmax(hidden @ x)))(weights)
+
+    weights = _trained(tx, jnp.zeros((8, 128)), gradient, steps)[-400:]
+    return float(jax.nn.softmax(hidden @ weights)[..., 64:].sum(-1).mean())
+
+
+def _zipf_head(tokens, seed):
+    """Hidden states with a constant feature, a head that gives them a Zipf law, and noise."""
+    rng = np.random.default_rng(seed)
+    hidden, head = rng.normal(size=(32, 16)), 0.3 * rng.normal(size=(16, tokens))
+    hidden[:, 0], head[0] = 3, -1.3 / 3 * np.log(1 + np.arange(tokens))
+    return map(np.float32, (hidden, head, 0.15 * rng.normal(size=head.shape)))
+
+
+def tail_error(tx, temperature=1, steps=300, tokens=1024, slope=1, seed=0):
+    """The RMS error of the rarer half's log-probabilities, after distilling from a teacher.
+
+    The student starts at the teacher plus noise, with the exponent of its Zipf law times `slope`.
+    """
+    hidden, teacher, noise = _zipf_head(tokens, seed)
+    student = jnp.asarray(teacher + noise).at[0].multiply(slope)
+
+    def log_p(weights):
+        return jax.nn.log_softmax(hidden @ weights / temperature)
+
+    gradient = jax.grad(lambda x, _: -jnp.vdot(jnp.exp(log_p(teacher)), log_p(x)) / len(hidden))
+    errors = log_p(_trained(tx, student, gradient, steps)[-1]) - log_p(teacher)
+    return float(jnp.sqrt(jnp.mean(errors[:, tokens // 2 :] ** 2)))
+
+
+def fall_of_absent_tokens(tx, smoothing=0.0):
+    """How far the next tokens' logits fall, after training on the 32 commonest alone."""
+    hidden, head, _ = _zipf_head(4096, 0)
+
+    def loss(weights, count):
+        targets = jax.random.randint(jax.random.key(count), (32,), 0, 32)
+        labels = (1 - smoothing) * jax.nn.one_hot(targets, 4096) + smoothing / 4096
+        return -jnp.vdot(labels, jax.nn.log_softmax(hidden @ weights))
+
+    change = hidden @ (_trained(tx, jnp.asarray(head), jax.grad(loss), 100)[-1] - head)
+    return float(-change[:, 32:256].mean())
