@@ -17,7 +17,7 @@ _HEADS = {
     "`sinkhorn`": hh.sinkhorn(3e-3),
     "`hilbert`": hh.hilbert(0.012, max_shift=0),
 }
-# The period, the usual batch's tokens, the other batch's, whether the loss is a mean, and the steps.
+# The period, the usual batch's tokens, the other batch's, whether the loss is a mean, and steps.
 _BATCHES = [
     (20, 32, 2048, False, 3000),
     (100, 32, 2048, False, 3000),
@@ -33,8 +33,8 @@ _STUDENTS = {
     "8,192 tokens": (1e-3, {"tokens": 8192}),
     "Its tail is too likely": (1e-3, {"slope": 0.9}),
     "Its tail is too unlikely": (1e-3, {"slope": 1.1}),
-    "All tokens alike, 300 steps at 1e-2": (1e-2, {"slope": 0}),
-    "All tokens alike, 1,500 steps": (1e-2, {"slope": 0, "steps": 1500}),
+    "Zero, 300 steps at ten times the rate": (1e-2, {"scale": 0}),
+    "Zero, 1,500 steps": (1e-2, {"scale": 0, "steps": 1500}),
 }
 
 

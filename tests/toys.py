@@ -32,21 +32,21 @@ def learned_share(tx, every, usual_tokens, rare_tokens, mean, steps=3000):
     return float(jax.nn.softmax(hidden @ weights)[..., 64:].sum(-1).mean())
 
 
-def _zipf_head(tokens, seed):
+def _zipf_head(tokens):
     """Hidden states with a constant feature, a head that gives them a Zipf law, and noise."""
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(0)
     hidden, head = rng.normal(size=(32, 16)), 0.3 * rng.normal(size=(16, tokens))
     hidden[:, 0], head[0] = 3, -1.3 / 3 * np.log(1 + np.arange(tokens))
     return map(np.float32, (hidden, head, 0.15 * rng.normal(size=head.shape)))
 
 
-def tail_error(tx, temperature=1, steps=300, tokens=1024, slope=1, seed=0):
+def tail_error(tx, temperature=1, steps=300, tokens=1024, slope=1, scale=1):
     """The RMS error of the rarer half's log-probabilities, after distilling from a teacher.
 
-    The student starts at the teacher plus noise, with the exponent of its Zipf law times `slope`.
+    The student starts at `scale` times the teacher plus noise, with `slope` on its Zipf exponent.
     """
-    hidden, teacher, noise = _zipf_head(tokens, seed)
-    student = jnp.asarray(teacher + noise).at[0].multiply(slope)
+    hidden, teacher, noise = _zipf_head(tokens)
+    student = scale * jnp.asarray(teacher + noise).at[0].multiply(slope)
 
     def log_p(weights):
         return jax.nn.log_softmax(hidden @ weights / temperature)
@@ -58,7 +58,7 @@ def tail_error(tx, temperature=1, steps=300, tokens=1024, slope=1, seed=0):
 
 def fall_of_absent_tokens(tx, smoothing=0.0):
     """How far the next tokens' logits fall, after training on the 32 commonest alone."""
-    hidden, head, _ = _zipf_head(4096, 0)
+    hidden, head, _ = _zipf_head(4096)
 
     def loss(weights, count):
         targets = jax.random.randint(jax.random.key(count), (32,), 0, 32)

@@ -124,8 +124,8 @@ class RowRms(Rule[RowRmsState]):
         added = (row_rms < 0) & ~marked
         row_rms = jnp.where(added, rows.mask(jnp.maximum(known, counted)), average)
 
-        # Until the RMS has caught up, a spike is scaled down as a whole: to the limit, or if it is a
-        # fault, to the usual size.
+        # Until the RMS has caught up, a spike is scaled down as a whole: to the limit, or if it is
+        # a fault, to the usual size.
         to_limit = saturated(row_rms * jnp.maximum(against.ratio(_FAULT) / limit, 1))
         to_usual = known * reciprocal(rows.peak(known)) * rows.peak(newest)
         size = jnp.where(against.rose(_FAULT), to_usual, to_limit)

@@ -9,7 +9,7 @@ from studies.fine_tuning import protocol, study, tables
 from studies.runner import MissingRunError, Runner
 
 _STYLES = {
-    "The line": ("#0072B2", "o-"),
+    "`paced`": ("#0072B2", "o-"),
     "`carry=False`": ("#56B4E9", "v-"),
     "Default AdamW": ("#E69F00", "s-"),
     "Tuned AdamW": ("#D55E00", "s-"),
@@ -36,7 +36,7 @@ def draw(runner: Runner) -> None:
             loss, forgetting = tables.points(results, arms).mean(axis=0).T
             (line,) = axes.plot(forgetting, loss, style, color=color, ms=4, lw=1)
             handles[name.replace("`", "")] = line
-            if name in ("The line", "Default AdamW"):
+            if name in ("`paced`", "Default AdamW"):
                 axes.plot(forgetting[0], loss[0], "o", color=color, ms=10, mfc="none")
     figure.supxlabel("Forgetting, nats. A ring marks the body's learning rate.", size=10)
     figure.supylabel("Change of the loss on the new text, nats", size=10)

@@ -1,4 +1,4 @@
-"""Tunes a rival to be as hard as it can be: to forget least at the loss that the line reaches."""
+"""Tunes a rival to be as hard as it can be: to forget least at the loss that `paced` reaches."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,7 @@ EPSILONS = sorted([dict(protocol.ADAMW.options)["eps"], *_SMALLER, *_ALWAYS, *_L
 
 
 def matched(point: Point, arm: Arm) -> Arm:
-    """The arm at the notch just short of the line's loss, so that the next notch reaches it.
+    """The arm at the notch just short of `paced`'s loss, so that the next notch reaches it.
 
     If no learning rate reaches it, the next notch has about the arm's lowest loss.
     """
@@ -40,7 +40,7 @@ def _best(tried: dict[Arm, float]) -> Arm:
 
 
 def adamw_trials(point: Point, head: str) -> dict[Arm, float]:
-    """The line's lead over each AdamW that was tried, so the one with the least is the best.
+    """`paced`'s lead over each AdamW that was tried, so the one with the least is the best.
 
     ε starts at its default, 1e-3 and 1e-2, and moves by decades until it is past its best. Then
     lower values of β1 are tried.

@@ -40,10 +40,10 @@ def on_tuning_seed(runner: Runner, setting: Setting) -> search.Point:
     return point
 
 
-# Each optimizer at several learning rates. A tuned one's first two straddle the line's loss on the
+# Each optimizer at several learning rates. A tuned one's first two straddle `paced`'s loss on the
 # tuning seed, and the tables show the first.
 _CURVES: dict[str, Callable[[search.Point], list[Arm]]] = {
-    "The line": lambda _: protocol.LINES,
+    "`paced`": lambda _: protocol.LINES,
     "`carry=False`": lambda _: NO_CARRY.at(0, 3),
     "Default AdamW": lambda _: ADAMW.at(0, 3, 6),
     "Tuned AdamW": lambda point: search.tuned_adamw(point, "adamw").at(1, 0, 4, 7),

@@ -51,11 +51,11 @@ def against_tuned(runner: Runner) -> None:
         arms = protocol.FROZEN, by_title["Tuned AdamW"][0]
         return [*(_means(results, x) for x in arms), _lead(results, LINE), _lead(results, NO_CARRY)]
 
-    _by_setting(["Frozen head", "Tuned AdamW", "The line's lead", "With `carry=False`"], row)
+    _by_setting(["Frozen head", "Tuned AdamW", "`paced`'s lead", "With `carry=False`"], row)
 
 
 def against_default(runner: Runner) -> None:
-    """Where the line's whole run falls short of AdamW's loss, its higher learning rates go on."""
+    """Where `paced`'s whole run falls short of AdamW's loss, its higher learning rates go on."""
 
     def row(setting: Setting) -> list[object]:
         arms = [*protocol.SHORTER, *protocol.LINES]
@@ -71,12 +71,12 @@ def against_default(runner: Runner) -> None:
             "Not reached" if np.isnan(forgetting).any() else with_interval(forgetting),
         ]
 
-    header = ["Default AdamW", "The line", "Our loss, less AdamW's", "Our steps to AdamW's loss"]
+    header = ["Default AdamW", "`paced`", "Our loss, less AdamW's", "Our steps to AdamW's loss"]
     _by_setting([*header, "Our forgetting at that loss"], row)
 
 
 def epsilon(runner: Runner) -> None:
-    """The line's lead on the tuning seed over AdamW at β1 = 0.9, for each ε that was tried."""
+    """`paced`'s lead on the tuning seed over AdamW at β1 = 0.9, for each ε that was tried."""
 
     def row(setting: Setting) -> list[object]:
         tried = search.adamw_trials(study.on_tuning_seed(runner, setting), "adamw")
@@ -87,7 +87,7 @@ def epsilon(runner: Runner) -> None:
 
 
 def forms(runner: Runner) -> None:
-    """Other forms of the rule on the tuning seed, each where it first reaches the line's loss."""
+    """Other forms of the rule on the tuning seed, each where it first reaches `paced`'s loss."""
 
     def row(name: str, form: Arm) -> list[object]:
         chosen = protocol.SETTINGS[name]
@@ -100,7 +100,7 @@ def forms(runner: Runner) -> None:
 
     columns = ["Learning rate", "Loss", "Forgetting", "Lead", "Largest change of log-odds"]
     for name in protocol.FORMS_TRIED_ON:
-        arms = {"The line": LINE} | protocol.OTHER_FORMS
+        arms = {"`paced`": LINE} | protocol.OTHER_FORMS
         rows = ((key, functools.partial(row, name, x)) for key, x in arms.items())
         print_rows([title(protocol.SETTINGS[name]), *columns], rows)
 
@@ -118,7 +118,7 @@ def cut_vocabulary(runner: Runner) -> None:
         return f"{title(chosen._replace(vocabulary=0))}, {size or 'all'} tokens"
 
     faster = protocol.LINES[1]
-    compared = ["The line", f"The line × {faster.factor:.3g}", "Default AdamW", "Tuned AdamW"]
+    compared = ["`paced`", f"`paced` × {faster.factor:.3g}", "Default AdamW", "Tuned AdamW"]
     rows = (
         (named(chosen, size), functools.partial(row, chosen, size))
         for chosen in map(protocol.SETTINGS.__getitem__, protocol.CUT_TRIED_ON)
