@@ -146,11 +146,15 @@ class Rows:
         return jnp.moveaxis(x, self.axis, 0), dataclasses.replace(self, axis=0)
 
     def first_columns(self, x: Array, count: int) -> Array:
-        """A sample of each row, which saves a pass over the head.
+        """A sample of each row of the gradient, without the padding. It saves a pass.
 
         A narrow head is taken whole, since on a mesh a sample could exceed a device's share.
         """
-        return x if self.width <= 256 else jnp.take(x, np.arange(count), 1 - self.axis, mode="clip")
+        if self.width <= 256:
+            return self.mask(x)
+        # The cast loses nothing, and lets the compiler sample a 16-bit gradient before widening it.
+        sample = jnp.take(x.astype(self.dtype), np.arange(count), 1 - self.axis, mode="clip")
+        return self.mask(sample.astype(x.dtype))
 
     def norms(self, x: Array) -> Array:
         """The norm of each row. The squares of the entries must not overflow or underflow."""

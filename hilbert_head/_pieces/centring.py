@@ -26,8 +26,8 @@ def should_centre(center: bool | None, grad: Array, rows: Rows) -> Array | bool:
     """
     if center is not None:
         return center
-    grad = lax.stop_gradient(rows.mask(grad))
-    row_norms = rows.true_norms(grad)
+    grad = lax.stop_gradient(grad)
+    row_norms = rows.true_norms(rows.mask(grad))
     sample = rows.first_columns(grad, _COLUMNS) * unit_scale(rows.peak(row_norms))
     sums_to_zero = rows.sum(sample) ** 2 < _ROUNDING**2 * rows.sum(sample**2)
     return sums_to_zero.all() & (rows.mask(row_norms, 1) > 0).all()

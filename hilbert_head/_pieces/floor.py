@@ -34,7 +34,7 @@ def with_fisher_information(grad: Array, scales: Array, norms: Array, rows: Rows
     capped = jnp.minimum(norms * scale, largest)
     logs = jnp.log(jnp.where(capped < jnp.finfo(norms.dtype).tiny, 1, capped))
     occurrence = jnp.exp(rows.sum(capped * logs) * reciprocal(rows.sum(capped)))
-    sample = lax.stop_gradient(rows.mask(rows.first_columns(grad, _COLUMNS)) * scales)
+    sample = lax.stop_gradient(rows.first_columns(grad, _COLUMNS) * scales)
     agreement = _agreement(sample, capped, occurrence, rows)
     hardness = jnp.clip((agreement - _SOFT) / (_HARD - _SOFT), 0, 1)
     weight = (hardness * (1 - rows.mean(capped) * reciprocal(occurrence))) ** 2
