@@ -145,16 +145,18 @@ class Rows:
         """`x` as (n, d), for code that indexes single rows, and the `Rows` that describe that."""
         return jnp.moveaxis(x, self.axis, 0), dataclasses.replace(self, axis=0)
 
-    def first_columns(self, x: Array, count: int) -> Array:
-        """A sample of each row of the gradient, without the padding. It saves a pass.
+    def sampled(self, *arrays: Array) -> tuple[list[Array], "Rows"]:
+        """Up to 2,048 rows of each array, spread evenly over the vocabulary, and their `Rows`.
 
-        A narrow head is taken whole, since on a mesh a sample could exceed a device's share.
+        A sample is at most a sixteenth of the rows, since on a mesh every device gets all of it.
+        It has runs of eight, which lie together in memory. A small vocabulary is taken whole.
         """
-        if self.width <= 256:
-            return self.mask(x)
-        # The cast loses nothing, and lets the compiler sample a 16-bit gradient before widening it.
-        sample = jnp.take(x.astype(self.dtype), np.arange(count), 1 - self.axis, mode="clip")
-        return self.mask(sample.astype(x.dtype))
+        if self.height < 8192:
+            return list(arrays), self
+        runs = min(self.height // 16, 2048) // 8
+        tokens = (np.arange(runs)[:, None] * (self.height // runs) + np.arange(8)).ravel()
+        taken = [jnp.take(x, tokens, self.axis, mode="clip") for x in arrays]
+        return taken, dataclasses.replace(self, index=jnp.asarray(tokens, jnp.int32))
 
     def norms(self, x: Array) -> Array:
         """The norm of each row. The squares of the entries must not overflow or underflow."""

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from hilbert_head._core.leaves import Layout
@@ -13,7 +14,9 @@ from hilbert_head._core.transform import StatelessRule, Transformation, as_trans
 # The rows of a softmax's gradient add up to zero but for rounding. A backward pass in bfloat16
 # leaves each column with a sum of a few thousandths of its norm.
 _ROUNDING = 0.02
-_COLUMNS = 16  # These few show that as well as all of them do.
+# A few columns show that as well as all of them do, and save a pass over the head. A narrow head is
+# read whole, since on a mesh those columns could be more than a device's share of it.
+_COLUMNS, _NARROW = 16, 256
 
 
 def should_centre(center: bool | None, grad: Array, rows: Rows) -> Array | bool:
@@ -26,9 +29,11 @@ def should_centre(center: bool | None, grad: Array, rows: Rows) -> Array | bool:
     """
     if center is not None:
         return center
-    grad = lax.stop_gradient(grad)
-    row_norms = rows.true_norms(rows.mask(grad))
-    sample = rows.first_columns(grad, _COLUMNS) * unit_scale(rows.peak(row_norms))
+    grad = lax.stop_gradient(rows.mask(grad))
+    row_norms = rows.true_norms(grad)
+    if rows.width > _NARROW:
+        grad = jnp.take(grad, np.arange(_COLUMNS), 1 - rows.axis, mode="clip")
+    sample = grad * unit_scale(rows.peak(row_norms))
     sums_to_zero = rows.sum(sample) ** 2 < _ROUNDING**2 * rows.sum(sample**2)
     return sums_to_zero.all() & (rows.mask(row_norms, 1) > 0).all()
 

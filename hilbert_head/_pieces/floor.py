@@ -10,8 +10,8 @@ from hilbert_head._core.rows import Rows
 # The commonest token of a text has about one part in fifty.
 _PARTS = 16
 # On pretrained models the rows' agreement is about 0.99 under hard labels, and 0.1 to 0.4 under a
-# teacher. It shows as well on these few columns as on all of them.
-_SOFT, _HARD, _COLUMNS = 0.75, 0.9, 64
+# teacher.
+_SOFT, _HARD = 0.75, 0.9
 
 
 def with_fisher_information(grad: Array, scales: Array, norms: Array, rows: Rows) -> Array:
@@ -34,8 +34,7 @@ def with_fisher_information(grad: Array, scales: Array, norms: Array, rows: Rows
     capped = jnp.minimum(norms * scale, largest)
     logs = jnp.log(jnp.where(capped < jnp.finfo(norms.dtype).tiny, 1, capped))
     occurrence = jnp.exp(rows.sum(capped * logs) * reciprocal(rows.sum(capped)))
-    sample = lax.stop_gradient(rows.first_columns(grad, _COLUMNS) * scales)
-    agreement = _agreement(sample, capped, occurrence, rows)
+    agreement = _agreement(grad, scales, capped, occurrence, rows)
     hardness = jnp.clip((agreement - _SOFT) / (_HARD - _SOFT), 0, 1)
     weight = (hardness * (1 - rows.mean(capped) * reciprocal(occurrence))) ** 2
     # A row above the cap is on a scale of its own, and so are its occurrences.
@@ -57,7 +56,7 @@ def _largest_ordinary(norms: Array, rows: Rows) -> Array:
     return jnp.maximum(cap, 1e-15)  # With fewer rows than parts, all of them are left out.
 
 
-def _agreement(sample: Array, norms: Array, occurrence: Array, rows: Rows) -> Array:
+def _agreement(grad: Array, scales: Array, norms: Array, occurrence: Array, rows: Rows) -> Array:
     """The share of small rows on one side of the rows' mean direction, less that on the other side.
 
     Under hard labels every absent token's row pushes its logit down, so nearly all of them agree.
@@ -67,9 +66,13 @@ def _agreement(sample: Array, norms: Array, occurrence: Array, rows: Rows) -> Ar
     Label smoothing turns the very smallest rows around. So those are counted apart from the other
     small rows, and it is enough that either group agrees.
     """
+    mean = rows.mean(norms)
+    # A sample saves passes over the head. A 16-bit gradient is sampled before it is widened.
+    (sample, scales, norms), rows = rows.sampled(grad.astype(rows.dtype), scales, norms)
+    sample = lax.stop_gradient(rows.mask(sample).astype(scales.dtype) * scales)
     direction = rows.sum(sample * reciprocal(rows.norms(sample)))
     sides = jnp.sign(jnp.sum(sample * direction, 1 - rows.axis, keepdims=True))
-    smallest, small = norms < rows.mean(norms) / 2, norms < occurrence / 4
+    smallest, small = norms < mean / 2, norms < occurrence / 4
     groups = jnp.concatenate([sides * smallest, sides * (small & ~smallest)], 1 - rows.axis)
     # Adding to the count keeps a group of a few rows from deciding by chance.
     return (jnp.abs(rows.sum(groups)) / (rows.sum(jnp.abs(groups)) + 2)).max()

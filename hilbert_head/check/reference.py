@@ -74,8 +74,7 @@ def _with_fisher_information(grad: Matrix, copies: Copies) -> Matrix:
     mean = _mean(capped, copies)
     occurrence = np.exp(_mean(capped * np.log(capped + _TINY), copies) / mean)
 
-    sample = wide(grad)[:, :64] if grad.shape[1] > 256 else wide(grad)
-    sides = np.sign(sample @ total(unit(sample)))[:, None]
+    sides = np.sign(wide(grad) @ total(unit(grad)))[:, None]
     groups = capped < mean / 2, (mean / 2 <= capped) & (capped < occurrence / 4)
     agreement = max(abs(total(sides * x)) / (total(abs(sides) * x) + 2) for x in groups)
     share = (np.interp(agreement, [0.75, 0.9], [0, 1]) * (1 - mean / occurrence)) ** 2

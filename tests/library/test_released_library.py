@@ -121,7 +121,7 @@ def test_orbax_checkpoints_hold_the_same_jobs(release):
         fresh = jobs.template(name)["state"]
         found, wanted = (hh.adapt_state(x["state"], fresh) for x in (raw[name], job))
         chex.assert_trees_all_equal(found, wanted)
-        if name != "injected":  # That one's weight decay is a hyperparameter now.
+        if "injected" not in name:  # There the hyperparameters are the new optimizer's.
             chex.assert_trees_all_equal(found, job["state"])
 
 

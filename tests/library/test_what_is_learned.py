@@ -50,6 +50,18 @@ def test_under_hard_labels_absent_tokens_are_still_spared(smoothing):
     assert 0 < found < adam / 3
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("labels", ["hard", "soft"])
+def test_a_sample_of_a_large_vocabulary_shows_what_all_of_it_does(labels, axis):
+    grads = ref.softmax_gradients(2, tokens=9000, width=16)
+    grads *= np.sign(ref.gaussian(9000, 1)) if labels == "soft" else 1
+    padded = np.pad(grads, ((0, 0), (0, 1000), (0, 0)), constant_values=np.nan)
+    tx = hh.scale_by_row_rms(0.999, None, fisher=True, vocab_axis=axis, vocab_size=9000)
+    found = np.moveaxis(ref.steps(tx, np.moveaxis(padded, 1, 1 + axis)), 1 + axis, 1)[:, :9000]
+    assert ref.error(found, list(ref.row_rms(grads, fisher=True))) < 1e-4
+    assert (ref.error(found, list(ref.row_rms(grads))) < 1e-4) == (labels == "soft")
+
+
 @pytest.mark.slow(but="^paced|1000.0-rows0")
 @pytest.mark.parametrize("rows", [[3], [3, 40, 200]])
 @pytest.mark.parametrize("size", [1e3, 1e6])
