@@ -74,9 +74,14 @@ def _with_fisher_information(grad: Matrix, copies: Copies) -> Matrix:
     mean = _mean(capped, copies)
     occurrence = np.exp(_mean(capped * np.log(capped + _TINY), copies) / mean)
 
-    sides = np.sign(wide(grad) @ total(unit(grad)))[:, None]
+    sample = np.arange(int(tokens))
+    if len(sample) >= 8192:  # The first eight tokens of up to 256 equal stretches.
+        runs = min(len(sample) // 128, 256)
+        sample = sample[: len(sample) // runs * runs].reshape(runs, -1)[:, :8].ravel()
+    sample %= len(n)
+    sides = np.sign(wide(grad)[sample] @ unit(grad[sample]).sum(axis=0))[:, None]
     groups = capped < mean / 2, (mean / 2 <= capped) & (capped < occurrence / 4)
-    agreement = max(abs(total(sides * x)) / (total(abs(sides) * x) + 2) for x in groups)
+    agreement = max(abs(x.sum()) / (abs(x).sum() + 2) for x in (sides[y[sample]] for y in groups))
     share = (np.interp(agreement, [0.75, 0.9], [0, 1]) * (1 - mean / occurrence)) ** 2
     return n**2 + share * n * (occurrence * np.maximum(n / (capped + _TINY), 1) - n)
 

@@ -44,7 +44,7 @@ def test_it_needs_only_the_library():
 @pytest.mark.parametrize(("platform", "backend"), [("cuda", "gpu"), ("tpu", "tpu")])
 def test_an_accelerators_rounding_is_within_its_tolerance_and_no_other(platform, backend):
     def findings(backend):
-        return numerics.on_a_head(300, 256, ONE_DEVICE, backend)
+        return numerics.on_a_head(300, 512, ONE_DEVICE, backend)
 
     with emulation.as_on(platform):
         assert [x for x in findings(backend) if not x.passed] == []

@@ -52,7 +52,7 @@ def test_under_hard_labels_absent_tokens_are_still_spared(smoothing):
 
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("labels", ["hard", "soft"])
-def test_a_sample_of_a_large_vocabulary_shows_what_all_of_it_does(labels, axis):
+def test_a_sample_of_a_large_vocabulary_tells_hard_labels_from_soft_ones(labels, axis):
     grads = ref.softmax_gradients(2, tokens=9000, width=16)
     grads *= np.sign(ref.gaussian(9000, 1)) if labels == "soft" else 1
     padded = np.pad(grads, ((0, 0), (0, 1000), (0, 0)), constant_values=np.nan)

@@ -148,7 +148,8 @@ def test_the_log_line_is_the_one_shown(caplog):
 
 def test_the_documented_chain_is_paced():
     grads = [nested(MODEL | {"lm_head/kernel": x.T}) for x in ref.softmax_gradients(10, 300, 16)]
-    chain, line = page("docs/pretraining.md").like_paced, page("README.md").tx
+    chain = page("docs/pretraining.md").like_paced
+    line = hh.with_paced_head(optax.adamw(3e-3), 3e-3, weight_decay=0)
     for found, wanted in zip(
         *(ref.steps(tx, grads, grads[0]) for tx in (chain, line)), strict=True
     ):
