@@ -130,6 +130,8 @@ def test_every_variable_of_the_state_holds_an_array(build):
 
 @pytest.mark.parametrize("frozen", ["embed", "lm_head"])
 def test_nnx_with_a_layer_frozen_outside(frozen):
+    pytest.importorskip("flax", "0.12", "An older NNX cannot hold a mask inside a Variable.")
+
     def labels(tree):
         return jax.tree.map_with_path(lambda path, _: str(path[0].key == frozen), tree)
 
