@@ -115,7 +115,9 @@ class RunningGram(Rule[RunningGramState]):
         sharded = by_token(_precondition, rows, takes, (Split.HEAD, Split.SQUARE, Split.SQUARE))
         product, gram, preconditioner = sharded(*arrays, due=due, rule=self)
         diagonal = jnp.sum(preconditioner * jnp.eye(rows.width, dtype=gram.dtype), 0)
-        return x.gain * product * jnp.expand_dims(diagonal, rows.axis), gram, preconditioner
+        # Without the barrier, XLA fuses that sum into the loops over the head, which slows a CPU.
+        diagonal = lax.optimization_barrier(jnp.expand_dims(diagonal, rows.axis))
+        return x.gain * product * diagonal, gram, preconditioner
 
 
 def _precondition(
