@@ -214,9 +214,10 @@ def _parameters(
     if weight_decay is None:
         return []
     if params is None:
-        if not isinstance(weight_decay, jax.core.Tracer) and weight_decay != 0:
+        if isinstance(weight_decay, jax.core.Tracer) or weight_decay != 0:
             raise ValueError(
-                "weight_decay needs the parameters: call update(grads, state, params)."
+                "weight_decay needs the parameters: call update(grads, state, params). So does one "
+                "that is traced, as optax.inject_hyperparams traces even the default of 0."
             )
         return []
     heads, leaves = named_leaves(updates), named_leaves(params)

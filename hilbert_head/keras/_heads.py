@@ -8,6 +8,7 @@ layers afresh. What always lasts is a variable's shape, its own name, and the va
 
 import dataclasses
 import re
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -60,6 +61,7 @@ class Peers:
     numbered: bool  # Whether the numbers in their layers' names outlast loading.
     trainable: list[bool]  # As they were when the model was saved.
     variables: dict[int, keras.Variable] = dataclasses.field(default_factory=dict)
+    checksums: dict[str, int] = dataclasses.field(default_factory=dict)  # By index, as saved.
 
     @classmethod
     def of(cls, head: keras.Variable, variables: Variables, numbered: bool) -> "Peers":
@@ -78,7 +80,19 @@ class Peers:
         config, trainable = dict(vars(self)), list(self.trainable)
         for i, variable in config.pop("variables").items():
             trainable[i] = variable.trainable
-        return config | {"trainable": trainable}
+        # A subclassed model does not save which of its layers were frozen, so it may come back with
+        # the other of two twins frozen. Only their values can show that.
+        in_doubt = not self.numbered and not all(trainable)
+        return config | {"trainable": trainable, "checksums": self._checksums() if in_doubt else {}}
+
+    def _checksums(self) -> dict[str, int]:
+        return {str(i): zlib.crc32(x.numpy().tobytes()) for i, x in self.variables.items()}
+
+    def were_mistaken(self) -> bool:
+        """Once the model's weights have loaded: whether `find` took one peer for another."""
+        saved, self.checksums = self.checksums, {}
+        found = self._checksums() if saved else {}
+        return any(x != saved.get(i) and x in saved.values() for i, x in found.items())
 
     def find(self, variables: Variables) -> keras.Variable | None:
         """The head among a loaded model's trainable variables, or None if it is not trainable."""

@@ -178,6 +178,8 @@ class PacedHead(keras.optimizers.Optimizer):
         shapes = [store[str(i)].shape for i in range(skip, len(store.keys()))]
         if self.built and self._parts.is_old_file and not self._fits(shapes):
             self._reread_old_file(shapes)
+        if self.built and any([x.were_mistaken() for x in self._parts.peers or ()]):
+            self._split([])
         return self._fits(shapes)
 
     def _fits(self, shapes: list[tuple[int, ...]]) -> bool:

@@ -232,6 +232,24 @@ def test_a_subclassed_model_forgets_the_change_but_not_its_head(action, index, r
     assert heads_of(reload(reload(model))) == [3]
 
 
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("head", [2, 3])
+@pytest.mark.parametrize(("frozen", "twin"), [(2, 3), (3, 2)])
+def test_a_subclassed_model_that_comes_back_with_the_other_twin_frozen(
+    frozen, twin, head, scaled, reload
+):
+    model = Subclassed(frozen)
+    model(TOKENS)
+    change(model, "unfreeze", frozen)
+    wrap(model, heads=(head,), scaled=scaled, built=False)
+    change(model, "freeze", twin)
+    model.optimizer.build(model.trainable_variables)
+    loaded = reload(model)
+    assert heads_of(loaded) is None
+    with pytest.raises(ValueError, match="compile=False"):
+        fit(loaded)
+
+
 @pytest.mark.parametrize(("frozen", "head"), [(2, 3), (3, 2)])
 def test_a_subclassed_model_that_freezes_the_twin_itself(frozen, head, reload):
     model = Subclassed(frozen)

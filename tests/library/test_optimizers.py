@@ -173,6 +173,9 @@ def test_schedule_and_weight_decay(optimizer):
         assert not step[290:].any()
     with pytest.raises(ValueError, match="needs the parameters"):
         tx.update(grad, tx.init(grad))
+    tx = optax.inject_hyperparams(lambda x: optimizer(0.1, weight_decay=x, **options))(0.5)
+    with pytest.raises(ValueError, match="needs the parameters"):
+        jax.eval_shape(tx.update, grad, tx.init(grad))
 
 
 @pytest.mark.parametrize("optimizer", [hh.hilbert, hh.rownorm, hh.paced])

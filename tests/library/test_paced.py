@@ -253,7 +253,8 @@ def test_without_carry_the_default_beta_is_accepted_however_it_is_injected():
     for dtype in ("float32", "bfloat16"):
         x = {"weight": jnp.asarray(ref.small(), dtype)}
         tx = optax.inject_hyperparams(hh.paced)(0.125, carry=False)
-        found, wanted = (ref.once(t, x)["weight"] for t in (tx, hh.paced(0.125, carry=False)))
+        both = tx, hh.paced(0.125, carry=False)
+        found, wanted = (ref.steps(t, [x], ref.wide_weights(x))[0]["weight"] for t in both)
         assert ref.error(found, wanted) < 1e-6
 
 
