@@ -1,7 +1,7 @@
 """Optax transformations that bound how far a language-model head's update moves any log-odds.
 
 A head has a row for each of V tokens, and d is the hidden size. An update's diameter is the largest
-distance between two of its rows. Start with `with_paced_head`. The examples assume
+distance between two of its rows. Start with `lean_adamw`. The examples assume
 `import hilbert_head as hh`, and JAX, `jax.numpy` as `jnp` and Optax.
 """
 
@@ -21,9 +21,11 @@ from hilbert_head._geometry.measure import (
 from hilbert_head._geometry.pairs import Pair
 from hilbert_head._model.adapt import adapt_state
 from hilbert_head._model.labels import FoundHead, find_head, head_labels, model_labels
+from hilbert_head._model.lean_adamw import lean_adamw
 from hilbert_head._model.with_head import with_paced_head
 from hilbert_head._monitor import MonitorState, monitor_geometry, read_geometry
 from hilbert_head._optimizers.hilbert import hilbert
+from hilbert_head._optimizers.lean import lean
 from hilbert_head._optimizers.paced import paced
 from hilbert_head._optimizers.rownorm import rownorm
 from hilbert_head._optimizers.sinkhorn import sinkhorn
@@ -36,6 +38,7 @@ from hilbert_head._pieces.separate import separate_rows
 from hilbert_head._pieces.whitening import scale_by_running_gram
 from hilbert_head._state import (
     HilbertState,
+    LeanState,
     LimitDiameterState,
     MonitoredPacedState,
     PacedState,
@@ -51,6 +54,7 @@ __version__ = "0.5.0.dev0"
 __all__ = [
     "FoundHead",
     "HilbertState",
+    "LeanState",
     "LimitDiameterState",
     "MonitorState",
     "MonitoredPacedState",
@@ -73,6 +77,8 @@ __all__ = [
     "hilbert",
     "hilbert_distance",
     "hilbert_rms",
+    "lean",
+    "lean_adamw",
     "limit_diameter",
     "maximize_separation",
     "model_labels",

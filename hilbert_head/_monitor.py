@@ -16,7 +16,7 @@ from hilbert_head._core.sharding import measure_by_token
 from hilbert_head._core.transform import Transformation, unpacked, worst, zero_count, zero_figure
 from hilbert_head._geometry import bound, pairs
 from hilbert_head._geometry.measure import measure
-from hilbert_head._state import LimitDiameterState, MonitoredPacedState, PacedState
+from hilbert_head._state import LeanState, LimitDiameterState, MonitoredPacedState, PacedState
 
 
 class MonitorState(NamedTuple):
@@ -132,7 +132,7 @@ def read_geometry(state: optax.OptState) -> dict[str, Array]:
 
     Args:
         state: An optimizer's state, with one `monitor_geometry` anywhere inside it, or `paced` or
-            `limit_diameter`, or both.
+            `limit_diameter`, or `lean` with `monitor=True`.
 
     Returns:
         From a monitor: `count`, the steps so far, and the last one's `diameter_bound`;
@@ -140,7 +140,7 @@ def read_geometry(state: optax.OptState) -> dict[str, Array]:
         and `closest` that it found. From the limits, the largest `cut_share`, the share of rows
         that the last step clipped, and `largest_debt`, the largest norm of a row's error-feedback
         residual, in clipped updates. With `monitor=True`, `paced` also gives `count` and
-        `diameter_bound`.
+        `diameter_bound`, and `lean` gives those two and `cut_share`.
 
     Examples:
         >>> tx = hh.paced(0.5, clip=0.25, monitor=True, vocab_axis=0)
@@ -150,20 +150,23 @@ def read_geometry(state: optax.OptState) -> dict[str, Array]:
         0.25
     """
     monitors = _find(state, MonitorState)
-    limits = _find(state, PacedState, MonitoredPacedState, LimitDiameterState)
+    limits = _find(state, PacedState, MonitoredPacedState, LimitDiameterState, LeanState)
+    limits = [x for x in limits if x.cut_share is not None]
     if len(monitors) > 1 or not monitors + limits:
         raise ValueError(
             f"The state holds {len(monitors)} monitors. Chain hilbert_head.monitor_geometry() "
-            "after the head's optimizer, and pass a part of the state that holds just one."
+            "after the head's optimizer or give that monitor=True, and pass a part of the state "
+            "that holds just one."
         )
     seen: dict[str, Array] = {}
-    if monitored := _find(state, MonitoredPacedState):
+    if monitored := [x for x in limits if hasattr(x, "diameter_bound")]:
         (seen["count"],) = jax.tree.leaves(monitored[0].count)
         seen["diameter_bound"] = _worst(monitored, "diameter_bound")
     for monitor in monitors:
         seen = dict(zip(MonitorState._fields, jax.tree.leaves(monitor), strict=True))
         seen["diameter_bound"] = _figure(monitor, "diameter_bound", "count")
         seen |= {name: _figure(monitor, name, "exact_count") for name in ("diameter", "closest")}
-    for name in ("cut_share", "largest_debt") if limits else ():
-        seen[name] = _worst(limits, name)
+    for name in ("cut_share", "largest_debt"):
+        if having := [x for x in limits if hasattr(x, name)]:
+            seen[name] = _worst(having, name)
     return seen

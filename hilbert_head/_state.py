@@ -92,4 +92,25 @@ class MonitoredPacedState(NamedTuple):
     diameter_bound: Array
 
 
+class LeanState(NamedTuple):
+    """The state of `lean`. Its last two figures are None without `monitor`."""
+
+    count: Array  # type: ignore[assignment]
+    row_rms: PerHead
+    velocity: PerHead  # Each row's momentum along the directions.
+    drift: PerHead  # The running sum of each row's part along the first direction,
+    travel: PerHead  # that of its magnitude,
+    variance: PerHead  # and that of its square over the floor.
+    refreshes: PerHead  # How many gradients the fields from here to `skew` have seen.
+    floor: PerHead
+    columns: PerHead  # Each column's share of the energy.
+    column_gains: PerHead
+    basis: PerHead  # The directions, as orthonormal rows.
+    energy: PerHead  # Each direction's share.
+    gains: PerHead  # The gain of each direction, and then that of all the others.
+    skew: PerHead  # The mean cube of the rows' parts along the first direction.
+    cut_share: Array | None
+    diameter_bound: Array | None
+
+
 AnyPacedState: TypeAlias = PacedState | MonitoredPacedState

@@ -21,25 +21,28 @@ FACTORIES = {
     "paced_no_carry": (hh.paced, {"learning_rate": 0.1, "carry": False}),
     "paced_floored": (hh.paced, {"learning_rate": 0.1, "relative_eps": 1.0}),
     "paced_monitored": (hh.paced, {"learning_rate": 0.1, "monitor": True}),
+    "lean": (hh.lean, {"learning_rate": 0.1}),
+    "lean_monitored": (hh.lean, {"learning_rate": 0.1, "monitor": True}),
     "hilbert": (hh.hilbert, {"learning_rate": 0.1}),
     "rownorm": (hh.rownorm, {"learning_rate": 0.1}),
     "sinkhorn": (hh.sinkhorn, {"learning_rate": 0.1}),
 }
 # `make test` leaves these to `make test-all`. They are slow to compile, or close to another.
 _SLOW = {"separate_rows", "separate_exact", "diameter_exact", "monitor", "row_rms_floored"}
-_SLOW |= {"paced_no_carry", "paced_floored", "paced_monitored"}
+_SLOW |= {"paced_no_carry", "paced_floored", "paced_monitored", "lean_monitored"}
 NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in _SLOW)) for name in FACTORIES]
 # Those whose matmuls differ between platforms, with the accelerators that they are also run as on.
 _EMULATED = [
     pytest.param(
         name,
-        marks=[pytest.mark.as_on(platform), pytest.mark.slow(but="paced as on cuda")],
+        marks=[pytest.mark.as_on(platform), pytest.mark.slow(but="(paced|lean) as on cuda")],
         id=f"{name} as on {platform}",
     )
     for name, platform in [
         ("paced", "cuda"),
         ("paced", "tpu"),
         ("paced_floored", "cuda"),
+        ("lean", "cuda"),
         ("running_gram", "cuda"),
         ("hilbert", "cuda"),
         ("newton_schulz", "tpu"),

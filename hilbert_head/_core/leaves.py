@@ -86,12 +86,17 @@ class Head(NamedTuple):
         chosen = jax.dtypes.canonicalize_dtype(own if dtype is None else dtype)
         return sharding.zeros_like(self.value, chosen)
 
-    def zeros_per_row(self) -> Array:
+    def zeros_per_row(self, entries: int = 1) -> Array:
         # Summing zeros that are sharded like the head gives zeros on the same devices.
-        return self.zeros(compute_dtype(self.value)).sum(1 - self.axis, keepdims=True)
+        column = self.zeros(compute_dtype(self.value)).sum(1 - self.axis, keepdims=True)
+        return jnp.concatenate([column] * entries, 1 - self.axis)
+
+    def zero(self) -> Array:
+        """A scalar that is on all of the head's devices."""
+        return self.zeros(compute_dtype(self.value)).sum()
 
     def zeros_square(self) -> Array:
-        return sharding.square_of(self.zeros(compute_dtype(self.value)).sum(), self.width)
+        return sharding.square_of(self.zero(), self.width)
 
 
 @dataclasses.dataclass(frozen=True)

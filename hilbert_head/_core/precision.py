@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from hilbert_head._core.numerics import reciprocal
+from hilbert_head._core.numerics import reciprocal, safe_sqrt
 from hilbert_head._core.rows import Matmul, Rows
 
 
@@ -42,6 +42,22 @@ def one_pass(a: Array, b: Array, *, round_result: bool = False) -> Array:
     """
     gpu, tpu = (functools.partial(_in_16_bits, t, round_result) for t in ("float16", "bfloat16"))
     return _by_platform(gpu, tpu, a, b)
+
+
+def thin(few: Array, head: Array, axis: int) -> Array:
+    """The products of a `few` vectors with the head's `axis`, to about 16 bits, one in each row.
+
+    A bfloat16 head is read as it is. A cast or a transpose would make XLA store a wider copy.
+    """
+    product = functools.partial(
+        lax.dot_general,
+        dimension_numbers=(((1,), (axis,)), ((), ())),
+        preferred_element_type=few.dtype,
+    )
+    if head.dtype != jnp.bfloat16 or few.dtype != jnp.float32:
+        return product(few, head.astype(few.dtype), precision=lax.Precision.HIGHEST)
+    both = product(jnp.concatenate(_split(few)), head, precision=lax.Precision.DEFAULT)
+    return jnp.add(*jnp.split(both, 2))
 
 
 def _in_16_bits(dtype: DTypeLike, round_result: bool, a: Array, b: Array) -> Array:
@@ -107,7 +123,8 @@ def _by_platform_jvp(
 #    most L can so move 2 r L apart (`unit_diameter_gain`, `cast_margin`).
 # 3. Near zero, rounding is absolute and no longer relative (`less_underflow`).
 #
-# Errors of the matrix products need no room, because every bound is enforced after them.
+# Errors of the matrix products need no room where a bound is enforced after them. The exception is
+# `corrected_norms`.
 
 
 def norm_error(width: int, dtype: DTypeLike) -> float:
@@ -118,6 +135,22 @@ def norm_error(width: int, dtype: DTypeLike) -> float:
 def clip_radius(diameter: Array, rows: Rows) -> Array:
     """The norm to clip rows to, so that no two of them are further apart than `diameter`."""
     return 0.5 * jnp.maximum(diameter, 0) * (1 - 3 * norm_error(rows.width, diameter.dtype))
+
+
+def corrected_norms(norms: Array, along: Array, correction: Array, rows: Rows) -> Array:
+    """An upper bound on the norm of each row x + `correction` Q, which is never formed.
+
+    x has these `norms`, and the parts `along` the orthonormal rows of Q. Where x lies mostly along
+    Q and the correction takes that away, the terms cancel. So the room for error is in proportion
+    to their size before they cancel. It covers `thin`, with sums that a tensor core truncates, a Q
+    that is orthonormal only to rounding, and the rounding of the row itself.
+    """
+    error, pairs = (
+        2.0**-14 + rows.width * 2.0**-25,
+        zip(*map(rows.entries, (along, correction)), strict=True),
+    )
+    added = sum(change * (2 * part + (1 + 2 * error) * change) for part, change in pairs)
+    return safe_sqrt((1 + 2 * error) * norms**2 + added)
 
 
 def cast_margin(dtype: DTypeLike, norm_share: float) -> float:

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from hilbert_head._core.numerics import reciprocal, unit_scale
 from hilbert_head._core.rows import Rows
 
 
@@ -22,7 +21,7 @@ def stochastically_rounded(
     An entry that `dtype` can hold stays as it is. This uses arithmetic, because on a GPU XLA may
     drop a cast to 16 bits and back. Arrays that are rounded in the same step need a `stream` each.
     """
-    return _with_derivative_of(x, _rounded(x, dtype, _uniform(rows, count, stream))[0])
+    return _with_derivative_of(x, _rounded(x, dtype, _random_bits(rows, count, stream))[0])
 
 
 def rounded_update(
@@ -35,26 +34,28 @@ def rounded_update(
     entry's update is dithered: it is spread evenly over the values that round to the same result.
     A later factor then keeps about its share of the moves, if it is above 1/3.
     """
-    result, spacing = _rounded(weights + update, dtype, _uniform(rows, count, 0))
+    bits = _random_bits(rows, count, 0)
+    result, spacing = _rounded(weights + update, dtype, bits)
     change, info = result - weights, jnp.finfo(dtype)
     # Sixteenths are exact in 16 bits, unless they underflow. Below a power of two the spacing
     # halves, so there the dither could reach the next value.
-    sixteenths = jnp.floor(15 * _uniform(rows, count, 2)) - 7
+    sixteenths = ((15 * (bits & 255) >> 8).astype(jnp.int32) - 7).astype(result.dtype)
     is_safe = jnp.abs(result) > 2**info.nmant * spacing
     is_safe &= spacing >= 16 * float(info.smallest_subnormal)
     dither = jnp.where(is_safe & (jnp.abs(change) == spacing), sixteenths * spacing / 16, 0)
     return change, _with_derivative_of(update, change + dither)
 
 
-def _rounded(x: Array, dtype: DTypeLike, uniform: Array) -> tuple[Array, Array]:
+def _rounded(x: Array, dtype: DTypeLike, bits: Array) -> tuple[Array, Array]:
     """One of the two neighbours of `x` in `dtype`, and the spacing between them."""
-    info = jnp.finfo(dtype)
-    scale = unit_scale(jnp.maximum(jnp.abs(x), float(info.tiny)))
-    spacing = float(info.eps) / 2  # Between neighbours, once `scale` has brought them into [½, 1).
-    steps = x * scale * (1 / spacing)
-    below = jnp.floor(steps)
-    chosen, unscale = below + (uniform < steps - below), reciprocal(scale)
-    return chosen * spacing * unscale, spacing * unscale
+    narrow, wide = jnp.finfo(dtype), jnp.finfo(x.dtype)
+    size = lax.stop_gradient(jnp.maximum(jnp.abs(x), float(narrow.tiny)))
+    exponent = lax.bitcast_convert_type(size, f"uint{wide.bits}") >> wide.nmant << wide.nmant
+    power = lax.bitcast_convert_type(exponent, x.dtype)  # Of two, at or just below `size`.
+    steps = x / power * (1 / float(narrow.eps))
+    below, uniform = jnp.floor(steps), (bits >> 8).astype(jnp.int32).astype(x.dtype) * 2.0**-24
+    chosen = below + (uniform < steps - below)
+    return chosen * float(narrow.eps) * power, float(narrow.eps) * power
 
 
 @jax.custom_jvp
@@ -65,16 +66,15 @@ def _with_derivative_of(x: Array, value: Array) -> Array:
 _with_derivative_of.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
 
 
-def _uniform(rows: Rows, count: Array, stream: int) -> Array:
-    """A number in [0, 1) for each entry of the head, from the step, the token and the column.
+def _random_bits(rows: Rows, count: Array, stream: int) -> Array:
+    """32 bits for each entry of the head, from the step, the token and the column.
 
-    So it needs no key in the state, and is the same on every mesh, in either orientation, with any
-    padding and under any of JAX's settings for random numbers.
+    So they need no key in the state, and are the same on every mesh, in either orientation, with
+    any padding and under any of JAX's settings for random numbers.
     """
     step = _mixed(_mixed(count.astype(jnp.uint32)) + jnp.uint32(stream))
     tokens = jnp.expand_dims(_mixed(step + rows.index.astype(jnp.uint32)), 1 - rows.axis)
-    columns = jnp.expand_dims(_mixed(lax.iota(jnp.uint32, rows.width)), rows.axis)
-    return (_mixed(tokens ^ columns) >> 8).astype(jnp.float32) * 2.0**-24
+    return _mixed(tokens ^ rows.per_column(lax.iota(jnp.uint32, rows.width)))
 
 
 def _mixed(bits: Array) -> Array:

@@ -145,6 +145,14 @@ class Rows:
         """`x` as (n, d), for code that indexes single rows, and the `Rows` that describe that."""
         return jnp.moveaxis(x, self.axis, 0), dataclasses.replace(self, axis=0)
 
+    def per_column(self, vector: Array) -> Array:
+        """A vector that broadcasts against every row."""
+        return jnp.expand_dims(vector, self.axis)
+
+    def entries(self, x: Array) -> list[Array]:
+        """The first entry of each row, the second, and so on, of an array with short rows."""
+        return jnp.split(x, x.shape[1 - self.axis], 1 - self.axis)
+
     def sampled(self, *arrays: Array) -> tuple[list[Array], "Rows"]:
         """Up to 2,048 rows of each array, spread evenly over the vocabulary, and their `Rows`.
 
@@ -195,6 +203,12 @@ class Rows:
     def peak(self, x: Array) -> Array:
         """The largest magnitude outside the padding. It is infinite unless all there is finite."""
         return self.max(magnitude(self.mask(lax.stop_gradient(x))))
+
+    def peaks(self, *values: Array) -> Array:
+        """The `peak` of each of several values for each row, from one reduction."""
+        joined = self.mask(lax.stop_gradient(jnp.concatenate(values, 1 - self.axis)))
+        # Without the barrier, XLA would split the reduction into a few kernels for each value.
+        return lax.optimization_barrier(self.devices.max(magnitude(joined).max(self.axis)))
 
     def sum(self, x: Array) -> Array:
         """The sum of all rows, without the padding."""

@@ -144,7 +144,7 @@ def resized(grow: Callable[[Array, Array], Array], old: Array, new: Array) -> Ar
         return jax.jit(jax.sharding.auto_axes(grow, out_sharding=new.sharding))(old, new)
 
 
-def state_specs(state: Any, axis: int, mesh: AbstractMesh, spec: P) -> Any:
+def state_specs(state: Any, height: int, axis: int, mesh: AbstractMesh, spec: P) -> Any:
     """How each array of one head's state is sharded, if the head has this `spec`.
 
     A small array that is on the mesh stays as it is. On Explicit axes its sharding is part of its
@@ -158,9 +158,11 @@ def state_specs(state: Any, axis: int, mesh: AbstractMesh, spec: P) -> Any:
             return P()
         if not (own := jax.typeof(x).sharding).mesh.empty:
             return own.spec
-        if x.shape[1 - axis] == 1:
+        if x.ndim == 2 and x.shape[0] == x.shape[1] > 1:
+            return square_spec(mesh, len(x))
+        if x.ndim == 2 and x.shape[axis] == height:
             return P(None, spec[1]) if axis else P(spec[0], None)
-        return square_spec(mesh, len(x))
+        return P()
 
     return jax.tree.map_with_path(of, state)
 

@@ -5,7 +5,17 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeAlias, TypeVar, dataclass_transform
+from typing import (
+    Any,
+    ClassVar,
+    Generic,
+    NamedTuple,
+    NoReturn,
+    Self,
+    TypeAlias,
+    TypeVar,
+    dataclass_transform,
+)
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +47,10 @@ class Rule(abc.ABC, Generic[State]):
     options are compiled in, so a rule may branch on a Python number.
     """
 
+    # The fields that `update` itself leaves as they were if the gradient is not finite, which
+    # saves writing them twice. All others are put back afterwards.
+    holds: ClassVar[tuple[str, ...]] = ()
+
     @abc.abstractmethod
     def init(self, head: Head) -> State:
         """The state of one head. Unless it is empty, it has a field `count`."""
@@ -44,14 +58,15 @@ class Rule(abc.ABC, Generic[State]):
     @abc.abstractmethod
     def update(
         self, grad: Array, state: State, rows: Rows, learning_rate: Array, /
-    ) -> tuple[Array, State]:
-        """The head's update and its new state.
+    ) -> tuple[Array, State] | tuple[Array, State, Array]:
+        """The head's update, its new state and, if the rule knows, whether the gradient is finite.
 
         All arrays are float32 or wider, and `state.count` is 1 on the first step. The gradient's
         padding can hold anything until the rule masks it. Without a schedule, `learning_rate` is 1.
         """
 
-    def after_shift(self, state: State, shift: Array, rows: Rows) -> State:
+    @staticmethod
+    def after_shift(state: Any, shift: Array, rows: Rows) -> Any:
         """The state, once decay and rounding have moved the update's entries by up to `shift`."""
         return state
 
@@ -96,7 +111,7 @@ def as_transformation(
     rule: Rule,
     layout: Layout,
     schedule: optax.ScalarOrSchedule = 1,
-    weight_decay: ArrayLike | None = None,
+    weight_decay: optax.ScalarOrSchedule | None = None,
 ) -> Transformation:
     """Treats every leaf as a head, and keeps the states of all heads in one.
 
@@ -104,7 +119,7 @@ def as_transformation(
     it is, so it is also rounded for a parameter that is stored in 16 bits.
     """
     if weight_decay is not None:
-        options.number("weight_decay", weight_decay)
+        options.schedule("weight_decay", weight_decay)
 
     def init(params: optax.Params) -> optax.OptState:
         states = [rule.init(head) for head in layout.heads(params)]
@@ -121,7 +136,8 @@ def as_transformation(
         if params is None and weight_decay is not None:
             for head, own in zip(heads, states, strict=True):
                 _require_wide(rule, head, own)
-        parameters = _parameters(updates, params, rate, weight_decay)
+        decay = weight_decay(state.count) if callable(weight_decay) else weight_decay
+        parameters = _parameters(updates, params, rate, decay)
         results = [
             _step(rule, head.axis, head.value, own, rate, parameter, head.vocab_size)
             for head, own, parameter in itertools.zip_longest(heads, states, parameters)
@@ -160,7 +176,7 @@ def _step(
         rule, x, old, rate, wide_parameter, vocab_size = jax.tree.map(widened, inputs)
         rows = Rows.of(x, axis, vocab_size, spec, stored)
         now = old._replace(count=optax.safe_increment(old.count)) if old else old
-        update, new = rule.update(x, now, rows, rate)
+        update, new, *known = rule.update(x, now, rows, rate)
         if parameter is not None:
             stored_as = parameter.value.dtype
             update, shift = _for_parameter(update, wide_parameter, stored_as, rows, now.count)
@@ -172,11 +188,12 @@ def _step(
             )
             new = new._replace(**{name: value})
         if old:
-            update, new = _unless_finite(x, update, new, old, rows)
+            finite = known[0] if known else rows.is_finite(x)
+            update, new = _unless_finite(rule, finite, update, new, old)
         return jax.tree.map(as_stored, (rows.mask(update), new), (grad, state))
 
     def out_specs(mesh: AbstractMesh, spec: P) -> tuple[P, Any]:
-        return spec, sharding.state_specs(state, axis, mesh, spec)
+        return spec, sharding.state_specs(state, grad.shape[axis], axis, mesh, spec)
 
     inputs = rule, grad, state, rate, parameter, vocab_size
     # The sum is only used for its type, which is sharded wherever the gradient or the state is.
@@ -195,12 +212,12 @@ def _for_parameter(
     return dithered, jnp.maximum(jnp.abs(change - update), jnp.abs(dithered - update))
 
 
-def _unless_finite(grad: Array, update: Array, new: Any, old: Any, rows: Rows) -> tuple[Array, Any]:
+def _unless_finite(
+    rule: Rule, finite: Array, update: Array, new: Any, old: Any
+) -> tuple[Array, Any]:
     """A gradient that is not finite makes the whole update NaN, and leaves the state as it was."""
-    finite = rows.is_finite(grad)
     kept = optax.tree.where(finite, new, old)
-    if hasattr(new, "momentum"):  # `update_momentum` has held it, which saves writing it twice.
-        kept = kept._replace(momentum=new.momentum)
+    kept = kept._replace(**{name: getattr(new, name) for name in rule.holds})
     return jnp.where(finite, update, jnp.nan), kept
 
 

@@ -1,5 +1,6 @@
 """Finds the head from the names and shapes in a parameter tree, and raises where it is in doubt."""
 
+import functools
 import os
 import re
 from collections import Counter
@@ -10,7 +11,8 @@ from hilbert_head._core.leaves import Leaf
 from hilbert_head._model import names
 from hilbert_head._model.names import has, slashed
 
-KEEP_PLAIN = "no language-model head is being trained, so keep your plain optimizer"
+_NO_HEAD, _PLAIN = "no language-model head is being trained, so keep", "your plain optimizer"
+KEEP_PLAIN = f"{_NO_HEAD} {_PLAIN}"
 _PADDING = 1 / 8  # A head may be this much taller or shorter than its token table.
 
 
@@ -26,7 +28,9 @@ class Model(NamedTuple):
     widths: set[int]
 
 
-def find_heads(model: Model, head: str | Sequence[str] | None, call: str) -> list[Leaf]:
+def find_heads(
+    model: Model, head: str | Sequence[str] | None, call: str, plain: str = _PLAIN
+) -> list[Leaf]:
     """The heads that the user named, or else the first of these steps that applies.
 
     1. A layer with an axis as long as the vocabulary is the head, unless that is in doubt.
@@ -36,29 +40,30 @@ def find_heads(model: Model, head: str | Sequence[str] | None, call: str) -> lis
     5. The model is tied, and its token table is the head. Without exactly one, it raises.
 
     `call` is the code that names a head, with a field for its path, for the error messages.
+    `plain` is the optimizer that they advise where no head is trained.
     """
     if head is not None:
         return _named_heads(model, head)
-    tables = _tied_heads(model)
+    tables, refusal = _tied_heads(model), functools.partial(_refusal, model, call, plain)
     if heads := untied_heads(model):
         if doubt := _doubt(model, heads):
-            raise _refusal(model, call, doubt, heads + tables)
+            raise refusal(doubt, heads + tables)
         return heads
     if gone := [x for x in model.absent if names.is_named_head(x)]:
         if all(x.value is None for x in gone):
-            raise _refusal(model, call, "The head seems to be filtered out.", gone + tables)
+            raise refusal("The head seems to be filtered out.", gone + tables)
         return []
     if outputs := _other_outputs(model):
         problem = f"Found no language model's head: {outputs[0]} may make the output."
-        raise _refusal(model, call, problem, outputs + tables)
+        raise refusal(problem, outputs + tables)
     inner = [x for x in model.layers if x in model.in_blocks or names.is_mlp(x)]
     if inner and all(map(names.is_adapter, inner)):
         problem = "The tree has adapters without their layers, so it may lack the head too."
-        raise _refusal(model, call, problem, tables)
+        raise refusal(problem, tables)
     if len(tables) == 1 and names.is_table(tables[0]):
         return tables
     problem = "Found no matrix that is surely the head."
-    raise _refusal(model, call, problem, tables or _largest(model.layers))
+    raise refusal(problem, tables or _largest(model.layers))
 
 
 def read_model(
@@ -182,7 +187,9 @@ def _tied_heads(model: Model) -> list[Leaf]:
     )
 
 
-def _refusal(model: Model, call: str, problem: str, candidates: list[Leaf]) -> ValueError:
+def _refusal(
+    model: Model, call: str, plain: str, problem: str, candidates: list[Leaf]
+) -> ValueError:
     """The advice names a token table last, and never a matrix that could be one unrecognised."""
     usable = [x for x in candidates if len(x.shape) == 2 and min(x.shape) > 1]
     layers = [x for x in usable if x not in model.tables and not names.is_adapter(x)]
@@ -192,7 +199,7 @@ def _refusal(model: Model, call: str, problem: str, candidates: list[Leaf]) -> V
     return ValueError(
         f"{problem} The candidates: {_listing(candidates)}."
         + (f" If one of them is the layer that makes the logits, use {untied}." if untied else "")
-        + f" If the head is frozen, or the model has none, {KEEP_PLAIN}."
+        + f" If the head is frozen, or the model has none, {_NO_HEAD} {plain}."
         + (f" Only if the model's embedding is tied to its head, use {tied}." if tied else "")
     )
 

@@ -1,30 +1,24 @@
 """One call that gives a whole model's optimizer a `paced` head."""
 
-import functools
-import logging
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from hilbert_head._core.leaves import Layout, Leaf
+from hilbert_head._core.leaves import Leaf
 from hilbert_head._core.transform import Transformation
-from hilbert_head._model.find import (
-    KEEP_PLAIN,
-    Model,
-    find_heads,
-    is_tied,
-    require_matrix,
-    vocab_axis_of,
+from hilbert_head._model.find import KEEP_PLAIN, Model, find_heads, is_tied
+from hilbert_head._model.partition import (
+    Groups,
+    axis_of,
+    description,
+    partition_at_heads,
+    vocab_axis_for,
 )
-from hilbert_head._model.labels import labels_for, model_of
 from hilbert_head._model.whole_model import refuse_wrappers
 from hilbert_head._optimizers.paced import DEFAULT_BETA, clip_or_default, paced
 
-LOGGER = logging.getLogger("hilbert_head")
 _CENTRING = {
     True: "centred",
     False: "not centred",
@@ -42,21 +36,11 @@ bad steps go outside, as do accumulation and any later schedule:
 
 def layout_for(heads: list[Leaf], model: Model, given: dict[str, Any]) -> dict[str, Any]:
     """`center` and `vocab_axis`: as `given`, or else as the model shows them."""
-    for head in heads:
-        require_matrix(head)
-    center, axis = given.get("center"), given.get("vocab_axis")
+    center, axis = given.get("center"), vocab_axis_for(heads, model, given.get("vocab_axis"))
     if center is None and any(is_tied(model, head) for head in heads):
         center = False
-    axes = [vocab_axis_of(model, head) for head in heads]
-    if axis is None and len(set(axes)) == 1:
-        axis = axes[0]
-    if axis is None and axes != [head.named_axis for head in heads]:
-        raise ValueError(
-            f"The heads {', '.join(map(str, heads))} have their tokens on different axes. Nest one "
-            "with_paced_head(..., head=...) for each."
-        )
     for head in heads:
-        if center is not False and head.shape[_axis(head, axis)] == 1:
+        if center is not False and head.shape[axis_of(head, axis)] == 1:
             raise ValueError(
                 f"{head} has one output, so it is no language model's head. In a critic or a "
                 f"reward model, {KEEP_PLAIN}. To train it with paced anyway, pass center=False."
@@ -64,36 +48,17 @@ def layout_for(heads: list[Leaf], model: Model, given: dict[str, Any]) -> dict[s
     return {"center": center, "vocab_axis": axis}
 
 
-def _axis(head: Leaf, vocab_axis: int | None) -> int:
-    return Layout(vocab_axis, None, replicated=True).head(head).axis
-
-
 def describe(heads: list[Leaf], model: Model, learning_rate: Any, options: dict[str, Any]) -> str:
-    """What was chosen, and the bound that follows from it."""
-
-    def of(head: Leaf) -> str:
-        axis = _axis(head, options["vocab_axis"])
-        clip = clip_or_default(options.get("clip"), options.get("carry", True))
-        factor = 2 * head.shape[1 - axis] ** 0.5
-        bound = f"{factor:.4g} × clip × the learning rate"
-        if isinstance(clip, numbers.Real):
-            bound = f"{factor * clip:.4g} × the learning rate"
-            if isinstance(learning_rate, numbers.Real):
-                bound += f" = {factor * clip * learning_rate:.3g}"
-        return (
-            f"paced trains {head}: tokens on axis {axis}, "
-            f"{'tied' if is_tied(model, head) else 'untied'}, {_CENTRING[options['center']]}. "
-            f"An update's row diameter is at most {bound}."
-        )
-
-    return " ".join(map(of, heads)) or "The head is masked, so paced trains nothing."
+    clip = clip_or_default(options.get("clip"), options.get("carry", True))
+    centring = f", {_CENTRING[options['center']]}"
+    return description("paced", heads, model, learning_rate, options["vocab_axis"], clip, centring)
 
 
 def with_paced_head(
     body: optax.GradientTransformation,
     learning_rate: optax.ScalarOrSchedule,
     *,
-    weight_decay: ArrayLike | None = None,
+    weight_decay: optax.ScalarOrSchedule | None = None,
     head: str | Sequence[str] | None = None,
     clip: ArrayLike | None = None,
     carry: bool = True,
@@ -125,7 +90,7 @@ def with_paced_head(
         body: A complete optimizer for the other parameters, with its own learning rate.
         learning_rate: The learning rate or schedule that AdamW would have on the head, even if
             `body` is Muon or SGD.
-        weight_decay: Required. The head's decoupled decay, times `learning_rate` as in AdamW.
+        weight_decay: Required. The head's decoupled decay or its schedule, as in AdamW.
         head: The head's path, or several. By default it is searched for.
         clip: The largest norm of a row, in units of √d · `learning_rate`. By default 1, or 8
             without `carry`. An update's diameter is at most twice that.
@@ -164,28 +129,20 @@ def with_paced_head(
         vocab_axis=vocab_axis, vocab_size=vocab_size, replicated=replicated,
     )  # fmt: skip
     paced(learning_rate, **given)  # A bad option should raise now, and not at `init`.
-    log_once = functools.cache(LOGGER.info)
 
-    def partition_for(tree: optax.Params, *, log: bool = False) -> Transformation:
-        """The head's options depend on the model, which only `init` and `update` are shown."""
-        heads, options = [], given
-        if jax.tree.leaves(tree):  # `optax.tree.map_params` probes with an empty tree.
-            model = model_of(tree)
-            heads = find_heads(model, head, "with_paced_head(..., head={!r})")
-            options = given | layout_for(heads, model, given)
-            if log:
-                log_once(describe(heads, model, learning_rate, options))
-        groups = {"head": paced(learning_rate, **options), "body": body}
-        return optax.partition(groups, lambda tree: labels_for(tree, heads))
+    def find(model: Model) -> list[Leaf]:
+        return find_heads(model, head, "with_paced_head(..., head={!r})")
+
+    def groups_for(heads: list[Leaf], model: Model, _: optax.Params) -> Groups:
+        options = given | layout_for(heads, model, given)
+        chosen = describe(heads, model, learning_rate, options)
+        return Groups(paced(learning_rate, **options), body, chosen)
+
+    partition = partition_at_heads(find, groups_for)
 
     def init(params: optax.Params) -> optax.OptState:
-        state: Any = partition_for(params, log=True).init(params)
+        state: Any = partition.init(params)
         refuse_wrappers(state.inner_states["body"])
         return state
 
-    def update(
-        updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra: Any
-    ) -> tuple[optax.Updates, optax.OptState]:
-        return partition_for(updates).update(updates, state, params, **extra)
-
-    return Transformation(init, update)
+    return Transformation(init, partition.update)

@@ -25,7 +25,7 @@ def hilbert(
     *,
     beta: ArrayLike = 0.9,
     max_shift: ArrayLike = 0.1,
-    weight_decay: ArrayLike = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
     center: bool | None = None,
     mu_dtype: DTypeLike | None = None,
     vocab_axis: int | None = None,
@@ -85,6 +85,7 @@ class _Hilbert(Rule[HilbertState]):
     max_shift: Number
     center: bool | None
     momentum_dtype: np.dtype | None
+    holds = ("momentum",)
 
     def init(self, head: Head) -> HilbertState:
         return HilbertState(zero_count(), head.zeros(self.momentum_dtype), head.zeros_per_row())

@@ -18,7 +18,7 @@ from hilbert_head._core.transform import (
     zero_count,
     zero_figure,
 )
-from hilbert_head._geometry import bound
+from hilbert_head._pieces import monitoring
 from hilbert_head._pieces.centring import mean_row, should_centre
 from hilbert_head._pieces.limit import check_beta, max_debt
 from hilbert_head._pieces.row_rms import RowRms
@@ -39,7 +39,7 @@ def paced(
     carry: bool = True,
     beta: ArrayLike = DEFAULT_BETA,
     relative_eps: ArrayLike | None = None,
-    weight_decay: ArrayLike = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
     center: bool | None = None,
     monitor: bool = False,
     mu_dtype: DTypeLike | None = None,
@@ -137,6 +137,8 @@ class _Paced(Rule[AnyPacedState]):
     monitor: bool
     debt_dtype: np.dtype | None
 
+    after_shift = staticmethod(monitoring.after_shift)
+
     def init(self, head: Head) -> AnyPacedState:
         state = PacedState(
             count=zero_count(),
@@ -183,17 +185,7 @@ class _Paced(Rule[AnyPacedState]):
         # AdamW's.
         scale = precision.safe_scale(-learning_rate * rows.width**0.5, diameter, rows)
         if isinstance(state, MonitoredPacedState):
-            # No two rows are further apart than the two longest were from the origin, before
-            # centring. As a share of the guarantee, this inherits the guarantee's room for
-            # rounding.
-            share = bound.two_largest((applied * norms).ravel(), rows) * reciprocal(2 * radius)
-            guarantee = jnp.abs(learning_rate) * rows.width**0.5 * diameter
-            state = state._replace(diameter_bound=jnp.minimum(share, 1) * guarantee)
+            guarantee = learning_rate * rows.width**0.5 * diameter
+            found = monitoring.diameter_bound(applied * norms, radius, guarantee, rows)
+            state = state._replace(diameter_bound=found)
         return scale * (update - mean), state
-
-    def after_shift(self, state: AnyPacedState, shift: Array, rows: Rows) -> AnyPacedState:
-        if not isinstance(state, MonitoredPacedState):
-            return state
-        widening = bound.two_largest(rows.norms(rows.mask(shift)).ravel(), rows)
-        margin = 1 + precision.norm_error(rows.width, shift.dtype) + rows.eps
-        return state._replace(diameter_bound=state.diameter_bound + margin * widening)

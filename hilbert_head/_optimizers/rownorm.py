@@ -21,7 +21,7 @@ def rownorm(
     *,
     beta: ArrayLike = 0.95,
     eps: ArrayLike = 1e-8,
-    weight_decay: ArrayLike = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
     center: bool | None = None,
     mu_dtype: DTypeLike | None = None,
     vocab_axis: int | None = None,
@@ -77,6 +77,7 @@ class _RowNorm(Rule[RowNormState]):
     eps: Number
     center: bool | None
     momentum_dtype: np.dtype | None
+    holds = ("momentum",)
 
     def init(self, head: Head) -> RowNormState:
         return RowNormState(zero_count(), head.zeros(self.momentum_dtype))

@@ -21,7 +21,7 @@ def sinkhorn(
     beta: ArrayLike = 0.95,
     update_rms: ArrayLike = 0.18,
     threshold: ArrayLike = 1e-3,
-    weight_decay: ArrayLike = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
     mu_dtype: DTypeLike | None = None,
     vocab_axis: int | None = None,
     vocab_size: int | None = None,
@@ -78,6 +78,7 @@ class _Sinkhorn(Rule[SinkhornState]):
     update_rms: Number
     threshold: Number
     momentum_dtype: np.dtype | None
+    holds = ("momentum",)
 
     def init(self, head: Head) -> SinkhornState:
         return SinkhornState(zero_count(), head.zeros(self.momentum_dtype))

@@ -1,9 +1,11 @@
 """The floor under a row's RMS, which keeps the tokens that never occur from being pushed down."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hilbert_head._core.numerics import reciprocal, safe_sqrt, unit_scale
+from hilbert_head._core.numerics import reciprocal, safe_sqrt
 from hilbert_head._core.rows import Rows
 
 # No row counts for more than one part in this many when the norm of an occurrence is estimated.
@@ -14,14 +16,32 @@ _PARTS = 16
 _SOFT, _HARD = 0.75, 0.9
 
 
-def with_fisher_information(grad: Array, scales: Array, norms: Array, rows: Rows) -> Array:
-    """The root of a blend of each row's squared norm n² with its Fisher information n · k.
-
-    `scales` bring the gradient's rows to a moderate size, and `norms` are their true norms.
+class Floor(NamedTuple):
+    """A blend of each row's squared norm n² with its Fisher information n · k.
 
     Here k is the norm that one occurrence of a token gives its row. The row of an absent token has
     a norm of about k times the token's expected count. Had the token occurred as often as the model
     expects, the row's mean square would be n · k, which is far above n².
+
+    Attributes:
+        weight: The share of n · k in the blend.
+        occurrence: k, as a share of the largest norm. So a floor serves gradients of any size.
+        largest: As such a share too, the norm above which a row is on a scale of its own.
+    """
+
+    weight: Array
+    occurrence: Array
+    largest: Array
+
+    def under(self, norms: Array, peak: Array) -> Array:
+        """The root of the blend, for a gradient whose largest norm is `peak`."""
+        own_scale = jnp.maximum(norms * reciprocal(peak) * reciprocal(self.largest), 1)
+        blend = (1 - self.weight) * norms + self.weight * self.occurrence * own_scale * peak
+        return safe_sqrt(norms) * safe_sqrt(blend)
+
+
+def estimate_floor(grad: Array, scales: Array, norms: Array, rows: Rows) -> Floor:
+    """`scales` bring the gradient's rows to a moderate size, and `norms` are their true norms.
 
     In a small batch, most of the norms' total belongs to tokens that occur once or a few times, so
     their geometric mean, weighted by themselves, stands in for k. In a batch that covers much of
@@ -29,18 +49,15 @@ def with_fisher_information(grad: Array, scales: Array, norms: Array, rows: Rows
     the blend follows the share of the vocabulary that is covered, which is the mean norm over k.
     It also fades out under a teacher's soft labels, where no token is absent.
     """
-    scale = unit_scale(rows.peak(norms))
-    largest = _largest_ordinary(norms * scale, rows)
-    capped = jnp.minimum(norms * scale, largest)
+    norms = norms * reciprocal(rows.peak(norms))
+    largest = _largest_ordinary(norms, rows)
+    capped = jnp.minimum(norms, largest)
     logs = jnp.log(jnp.where(capped < jnp.finfo(norms.dtype).tiny, 1, capped))
     occurrence = jnp.exp(rows.sum(capped * logs) * reciprocal(rows.sum(capped)))
     agreement = _agreement(grad, scales, capped, occurrence, rows)
     hardness = jnp.clip((agreement - _SOFT) / (_HARD - _SOFT), 0, 1)
     weight = (hardness * (1 - rows.mean(capped) * reciprocal(occurrence))) ** 2
-    # A row above the cap is on a scale of its own, and so are its occurrences.
-    occurrence *= jnp.maximum(norms * scale * reciprocal(largest), 1)
-    blend = (1 - weight) * norms + weight * occurrence * reciprocal(scale)
-    return safe_sqrt(norms) * safe_sqrt(blend)
+    return Floor(weight.squeeze(), occurrence.squeeze(), largest.squeeze())
 
 
 def _largest_ordinary(norms: Array, rows: Rows) -> Array:

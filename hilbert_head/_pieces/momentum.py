@@ -38,7 +38,7 @@ def update_momentum(
     grad, beta = rows.mask(grad), jnp.asarray(beta, grad.dtype)
     added, held = (1 - beta) * rows.true_norms(grad), rows.true_norms(previous)
     all_added, all_held = rows.rms(added), rows.rms(held)
-    against = compared(added, held, rows)
+    against = compared(added, held, rows.peak(added), rows)
     limit = jnp.maximum(ORDINARY, 1 / jnp.maximum(beta**_PATIENCE, 1 / _LARGEST))
 
     # A spike is scaled down as a whole, which keeps the rows' relative sizes. If it is all in one

@@ -1,5 +1,7 @@
 """Dividing each row by the running RMS of its norm, and keeping spikes out of that."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -9,7 +11,7 @@ from hilbert_head._core.leaves import Head, Layout
 from hilbert_head._core.numerics import hypot, reciprocal, safe_sqrt, saturated
 from hilbert_head._core.rows import Rows, ScaledRows
 from hilbert_head._core.transform import Number, Rule, Transformation, as_transformation, zero_count
-from hilbert_head._pieces.floor import with_fisher_information
+from hilbert_head._pieces.floor import Floor, estimate_floor
 from hilbert_head._pieces.spikes import ORDINARY, compared
 from hilbert_head._state import RowRmsState
 
@@ -77,6 +79,22 @@ def scale_by_row_rms(
     return as_transformation(rule, Layout(vocab_axis, vocab_size, replicated))
 
 
+class Division(NamedTuple):
+    """What dividing by the RMS comes to.
+
+    Attributes:
+        gain: As in `ScaledRows`.
+        row_rms: The new RMS.
+        counted: Each row's norm over the floor, which is what this step adds to the RMS.
+        finite: Whether the whole gradient is.
+    """
+
+    gain: Array
+    row_rms: Array
+    counted: Array
+    finite: Array
+
+
 class RowRms(Rule[RowRmsState]):
     beta: Number
     clip: Number | None = None
@@ -95,24 +113,41 @@ class RowRms(Rule[RowRmsState]):
     def divide(
         self, x: Array, row_rms: Array, count: Array, rows: Rows, sizes: Array | None = None
     ) -> tuple[ScaledRows, Array]:
-        """The divided rows, and their new RMS. `sizes` is for `Rows.scaled_norms`.
+        """The divided rows, and their new RMS. `sizes` is for `Rows.scaled_norms`."""
+        scale, norms = rows.scaled_norms(rows.mask(x), sizes)
+        true_norms = saturated(norms * reciprocal(scale))
+        floor = estimate_floor(x, scale, true_norms, rows) if self.fisher else None
+        by_rms = self.division(scale, norms, floor, row_rms, count, rows)
+        return ScaledRows(x, scale, norms, by_rms.gain), by_rms.row_rms
+
+    def division(
+        self,
+        scale: Array,
+        norms: Array,
+        floor: Floor | None,
+        row_rms: Array,
+        count: Array,
+        rows: Rows,
+    ) -> Division:
+        """`divide`, from the rows' `scaled_norms` alone.
 
         The state holds the bias-corrected root, as a mean square would overflow at norms of 1e19.
         """
-        scale, norms = rows.scaled_norms(rows.mask(x), sizes)
         newest, known = saturated(norms * reciprocal(scale)), jnp.abs(row_rms)
-        if self.fisher:
-            newest = with_fisher_information(x, scale, newest, rows)
-        against = compared(newest, known, rows)
+        peak, known_peak, unmarked_peak = rows.peaks(newest, known, jnp.maximum(row_rms, 0))
+        finite = jnp.isfinite(peak)
+        if floor is not None:
+            newest, peak = floor.under(newest, peak), floor.under(peak, peak)
+        against = compared(newest, known, peak, rows)
 
         # The first gradient that is not zero has nothing to be compared with, so the next one
         # judges it. Where that is not step 2, a minus sign on every row's RMS marks the wait.
-        marked = ~(rows.max(row_rms) > 0)
+        marked = unmarked_peak == 0
         in_doubt = marked | (count == 2)
         restarts = (against.old == 0) | (in_doubt & against.fell(ORDINARY))
         waits = ((against.old == 0) & (count > 1)) | (in_doubt & (against.new == 0))
 
-        decay = jnp.asarray(self.beta, x.dtype)
+        decay = jnp.asarray(self.beta, norms.dtype)
         weight = jnp.minimum((1 - decay) / (1 - decay**count), 1)  # Of this step, in the average.
         weight = jnp.where(restarts, 1, weight)
         limit = jnp.maximum(ORDINARY, jnp.sqrt(_MOST_GROWTH / weight))
@@ -127,7 +162,7 @@ class RowRms(Rule[RowRmsState]):
         # Until the RMS has caught up, a spike is scaled down as a whole: to the limit, or if it is
         # a fault, to the usual size.
         to_limit = saturated(row_rms * jnp.maximum(against.ratio(_FAULT) / limit, 1))
-        to_usual = known * reciprocal(rows.peak(known)) * rows.peak(newest)
+        to_usual = known * reciprocal(known_peak) * peak
         size = jnp.where(against.rose(_FAULT), to_usual, to_limit)
         size = jnp.where(spike & added, newest, size)
         floored = _with_floor(size, self.relative_eps, rows)
@@ -137,7 +172,7 @@ class RowRms(Rule[RowRmsState]):
             divisor = jnp.maximum(floored * scale, safe_sqrt(weight) * norms)
         else:
             divisor = jnp.maximum(self.clip * (floored * scale), norms)
-        return ScaledRows(x, scale, norms, reciprocal(divisor)), jnp.where(waits, -row_rms, row_rms)
+        return Division(reciprocal(divisor), jnp.where(waits, -row_rms, row_rms), newest, finite)
 
 
 def _with_floor(row_rms: Array, relative_eps: Number, rows: Rows) -> Array:

@@ -10,7 +10,7 @@ batch that recurs raises the running size until it is no spike any more.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from hilbert_head._core.numerics import reciprocal, safe_sqrt, unit_scale
 from hilbert_head._core.rows import Rows
@@ -36,9 +36,10 @@ class Sizes(NamedTuple):
         return (self.old > factor**2 * self.new) & (self.new > 0)
 
 
-def compared(newest: Array, running: Array, rows: Rows) -> Sizes:
-    """Sums two sizes of each row."""
-    scale, tiny = unit_scale(rows.peak(newest)), jnp.finfo(newest.dtype).tiny
+def compared(newest: Array, running: Array, peak: Array, rows: Rows) -> Sizes:
+    """Sums two sizes of each row. `peak` is the largest of the `newest`."""
+    scale, tiny = unit_scale(peak), jnp.finfo(newest.dtype).tiny
     both = jnp.concatenate([newest, running], 1 - rows.axis)  # One reduction serves both.
     # The running sum may overflow, which still compares rightly, but must not underflow to zero.
-    return Sizes(*rows.sum((both * scale) ** 2 + tiny * (both > 0)).ravel())
+    sums = rows.sum((both * scale) ** 2 + tiny * (both > 0))
+    return Sizes(*lax.optimization_barrier(sums).ravel())

@@ -1,4 +1,4 @@
-"""Time and memory of each optimizer's step, beside AdamW's and Muon's."""
+"""Time and memory of each optimizer's step, beside those of AdamW, Adafactor and Muon."""
 
 import time
 from typing import Any, NamedTuple
@@ -11,7 +11,8 @@ from jax import Array
 import hilbert_head as hh
 
 PERIOD = 8  # Steps from one of `paced`'s refreshes to the next.
-STEPS = 8 * PERIOD  # Every optimizer takes this many between two waits for the device.
+LEAN_PERIOD = 32  # The same for `lean`.
+STEPS = 2 * LEAN_PERIOD  # Every optimizer takes this many between two waits for the device.
 
 
 class Cost(NamedTuple):
@@ -33,7 +34,9 @@ def optax_muon(**options: Any) -> optax.GradientTransformation:
 def optimizers() -> dict[str, optax.GradientTransformation]:
     return {
         "optax.adamw": optax.adamw(0.01),
+        "optax.adafactor": optax.adafactor(0.01),
         "optax.contrib.scale_by_muon": optax_muon(),
+        "lean": hh.lean(0.01, weight_decay=1e-4),
         "paced": hh.paced(0.01),
         "paced(carry=False)": hh.paced(0.01, carry=False),
         "paced(relative_eps=1)": hh.paced(0.01, relative_eps=1),
@@ -66,7 +69,7 @@ def cost(tx: optax.GradientTransformation, grad: Array) -> Cost:
         jax.block_until_ready(carried)
         return time.perf_counter() - start
 
-    run(PERIOD)  # This compiles, and gets `paced` past its first steps, which all refresh.
+    run(PERIOD)  # This compiles, and gets ours past their first steps, which all refresh.
     # On a mesh, the state that a step returns may be laid out afresh, and compiled for once more.
     memory = jitted.lower(*carried, grads).compile().memory_analysis()
     times = [run()]

@@ -12,7 +12,8 @@ import keras
 
 from hilbert_head._core.options import number
 from hilbert_head._model.find import KEEP_PLAIN, find_heads
-from hilbert_head._model.with_head import LOGGER, describe, layout_for
+from hilbert_head._model.partition import LOGGER
+from hilbert_head._model.with_head import describe, layout_for
 from hilbert_head._optimizers.paced import paced
 from hilbert_head.keras import _stock
 from hilbert_head.keras._heads import CALL, Peers, position, read

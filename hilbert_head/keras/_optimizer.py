@@ -11,7 +11,7 @@ import optax
 from keras.optimizers import LossScaleOptimizer
 
 from hilbert_head._core.leaves import Leaf, named_leaves, with_leaves
-from hilbert_head._model.with_head import LOGGER
+from hilbert_head._model.partition import LOGGER
 from hilbert_head._optimizers.paced import paced
 from hilbert_head.keras import _old_files
 from hilbert_head.keras._heads import Ambiguous, Peers, Variables, position

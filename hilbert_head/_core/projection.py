@@ -1,0 +1,84 @@
+"""Products of a head with a few vectors, which take no longer than reading the head.
+
+A 16-bit head goes in as it is stored, because a compiler would keep a wider copy for a matmul.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from hilbert_head._core import precision
+from hilbert_head._core.numerics import reciprocal, unit_scale
+from hilbert_head._core.rows import Rows
+
+
+def scaled_norms(head: Array, gains: Array, rows: Rows) -> tuple[Array, Array]:
+    """`Rows.scaled_norms` of the head times a gain for each column, in one pass and not two.
+
+    In float32, a row whose norm is below 1e-26 or above 8e37 gets a scale and a norm of zero.
+    """
+    norms = rows.mask(_norms(head, rows.per_column(gains), 1 - rows.axis))
+    scale = jnp.where(norms == 0, 0, unit_scale(norms))
+    return scale, norms * scale
+
+
+def projected(head: Array, vectors: Array, scale: Array, rows: Rows) -> Array:
+    """Each row's products with a few `vectors`, times its `scale` from `scaled_norms`."""
+
+    def by_sums(head: Array, vectors: Array) -> Array:
+        return jnp.stack([jnp.sum(head * x, 1) for x in vectors], 1)
+
+    def by_matmul(head: Array, vectors: Array) -> Array:
+        return jnp.moveaxis(precision.thin(vectors, head, 1 - rows.axis), 1, rows.axis)
+
+    # Where rows are contiguous, a GPU takes the sums in the kernel that finds the norms, which
+    # saves a pass. In the other orientation they would take more passes than a matmul does.
+    on_gpu = by_matmul if rows.axis else by_sums
+    products = lax.platform_dependent(head, vectors, cuda=on_gpu, default=by_matmul)
+    return jnp.where(scale > 0, products, 0) * scale
+
+
+def combined(head: Array, weights: Array, rows: Rows) -> Array:
+    """(k, d): the sum of the head's rows under each of the k weights that every row has."""
+    return precision.thin(jnp.moveaxis(weights, rows.axis, 1), rows.mask(head), rows.axis)
+
+
+def column_squares(head: Array, weights: Array, rows: Rows) -> Array:
+    """(d,): each column's sum of squares, once every row has been multiplied by its weight."""
+    # Without the barrier, XLA would take a sum of the result from a stored copy of the squares.
+    return lax.optimization_barrier(_sum_of_squares(rows.mask(head), weights, rows.axis).ravel())
+
+
+def expanded(along: Array, basis: Array, rows: Rows) -> Array:
+    """`along` times `basis`. Unlike a matmul, this fuses into the loop that writes the update."""
+    terms = (x * rows.per_column(q) for x, q in zip(rows.entries(along), basis, strict=True))
+    return functools.reduce(jnp.add, terms)
+
+
+def _sum_of_squares(head: Array, factors: Array, axis: int) -> Array:
+    # On a CPU, sums that shared a cast of the head would store it. The barrier gives each its own.
+    head, factors = lax.platform_dependent(
+        (head, factors), cpu=lax.optimization_barrier, default=lambda x: x
+    )
+    return jnp.sum((head * factors) ** 2, axis, keepdims=True)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _norms(head: Array, gains: Array, axis: int) -> Array:
+    """Squares need twice a number's range, so they are summed once scaled up and once down."""
+    info = jnp.finfo(gains.dtype)
+    up, down = (2.0 ** (info.maxexp * n // 128) for n in (36, -76))
+    small, large = (_sum_of_squares(head, gains * x, axis) for x in (up, down))
+    norms = jnp.where(jnp.isfinite(small), jnp.sqrt(small) / up, jnp.sqrt(large) / down)
+    # Below the range, squares that underflowed could be a noticeable part of the sum. Above it, a
+    # projection could overflow.
+    outside = (small < 2**26 * info.tiny) | (jnp.isfinite(large) & (norms > info.max / 4))
+    return jnp.where(outside, 0, norms)
+
+
+@_norms.defjvp
+def _norms_jvp(axis: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    norms, (x, dx) = _norms(*primals, axis), jax.jvp(jnp.multiply, primals, tangents)
+    return norms, jnp.sum(x * reciprocal(norms) * dx, axis, keepdims=True)
