@@ -1,4 +1,4 @@
-"""`paced` on the head of a Keras 3 model, on the JAX backend. It needs the `keras` extra.
+"""`lean` or `paced` on the head of a Keras 3 model. It needs the `keras` extra and the JAX backend.
 
 `_stock` reads the user's optimizer, and `_optimizer` trains, saves and loads. `_heads` finds the
 heads in a loaded model, and `_old_files` does so for the files of versions 0.3.0 and 0.4.0.
@@ -11,15 +11,51 @@ import jax.numpy as jnp
 import keras
 
 from hilbert_head._core.options import number
+from hilbert_head._model import lean_adamw, with_head
 from hilbert_head._model.find import KEEP_PLAIN, find_heads
-from hilbert_head._model.partition import LOGGER
-from hilbert_head._model.with_head import describe, layout_for
-from hilbert_head._optimizers.paced import paced
+from hilbert_head._model.partition import LOGGER, vocab_axis_for
 from hilbert_head.keras import _stock
-from hilbert_head.keras._heads import CALL, Peers, position, read
-from hilbert_head.keras._optimizer import PacedHead
+from hilbert_head.keras._heads import Peers, position, read
+from hilbert_head.keras._optimizer import RULES, PacedHead
 
-__all__ = ["with_paced_head"]
+__all__ = ["with_lean_head", "with_paced_head"]
+
+
+def with_lean_head(
+    optimizer: keras.optimizers.Optimizer,
+    model: keras.Model,
+    *,
+    head: str | Sequence[str] | None = None,
+    learning_rate_factor: float | None = None,
+    **options: Any,
+) -> keras.optimizers.Optimizer:
+    """An optimizer for `model.compile`: `lean` on the head, and `optimizer` on everything else.
+
+    It keeps no V × d state of its own for the head, and never centres an update. All else is as
+    `with_paced_head` describes: what the head takes from `optimizer`, `head_state`, and loading.
+
+    Args:
+        optimizer: The optimizer that the model would have had, not yet built. It is copied.
+        model: The built model.
+        head: The path of the head's variable, or several. By default it is searched for.
+        learning_rate_factor: The head's learning rate, as a multiple of the one that it had.
+        options: Keywords for `hilbert_head.lean`. A `weight_decay` replaces the optimizer's.
+
+    Returns:
+        A Keras optimizer. Its `learning_rate` is the body's, and callbacks may set it.
+
+    References:
+        - Somasundaram et al., *Toward a First-Principles Update Geometry for the Language-Model
+          Head*, arXiv 2608.22253v2.
+
+    Examples:
+        >>> model = keras.Sequential(
+        ...     [keras.Input((8,)), keras.layers.Embedding(100, 16), keras.layers.Dense(100)]
+        ... )
+        >>> optimizer = hh.keras.with_lean_head(keras.optimizers.AdamW(1e-3), model)
+        >>> model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    """
+    return _with_head("lean", optimizer, model, head, learning_rate_factor, options)
 
 
 def with_paced_head(
@@ -69,6 +105,17 @@ def with_paced_head(
         >>> optimizer = hh.keras.with_paced_head(keras.optimizers.AdamW(1e-3), model)
         >>> model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     """
+    return _with_head("paced", optimizer, model, head, learning_rate_factor, options)
+
+
+def _with_head(
+    rule: str,
+    optimizer: keras.optimizers.Optimizer,
+    model: keras.Model,
+    head: str | Sequence[str] | None,
+    learning_rate_factor: float | None,
+    options: dict[str, Any],
+) -> PacedHead:
     if keras.backend.backend() != "jax":
         raise RuntimeError(
             f"hilbert_head needs Keras's JAX backend, but it is {keras.backend.backend()!r}. Set "
@@ -81,7 +128,7 @@ def with_paced_head(
     # Frozen variables are read too, so that a frozen head cannot make the model look tied.
     outputs = getattr(model, "_outputs", None) or getattr(model, "outputs", ())
     found = read(model.weights, [x.shape[-1] for x in outputs if x.shape and x.shape[-1]])
-    heads = find_heads(found, head, CALL)
+    heads = find_heads(found, head, f"with_{rule}_head(..., head={{!r}})")
     variables = [model.weights[found.leaves.index(leaf)] for leaf in heads]
     _check_heads(variables, model)
 
@@ -91,22 +138,26 @@ def with_paced_head(
     constant = learning_rate if isinstance(learning_rate, float) else None
     factor, decay = _stock.rate_and_decay(optimizer, variables)
     if learning_rate_factor is None:
-        _stock.require_adams_units(optimizer, variables, constant and factor * constant)
+        _stock.require_adams_units(optimizer, variables, constant and factor * constant, rule)
     else:
         number("learning_rate_factor", learning_rate_factor)
         factor *= float(learning_rate_factor)
-    # `paced` multiplies the decay by its own learning rate, and Keras by the body's.
+    # The rule multiplies the decay by its own learning rate, and Keras by the body's.
     options = {"weight_decay": decay / (factor or 1)} | options
-    options |= layout_for(heads, found, options)
-    paced(1.0, **options)  # A bad option should raise now, and not in `fit`.
+    if rule == "paced":
+        options |= with_head.layout_for(heads, found, options)
+    else:
+        options["vocab_axis"] = vocab_axis_for(heads, found, options.get("vocab_axis"))
+    RULES[rule](1.0, **options)  # A bad option should raise now, and not in `fit`.
     if options.get("mu_dtype") is not None:
         options["mu_dtype"] = jnp.dtype(options["mu_dtype"]).name  # A config cannot hold a dtype.
 
+    describe = with_head.describe if rule == "paced" else lean_adamw.describe
     LOGGER.info(describe(heads, found, constant and factor * constant, options))
     shared = {name: getattr(optimizer, name) for name in _stock.SHARED}
     paths, peers = [x.path for x in variables], [Peers.in_model(x, model) for x in variables]
     return PacedHead(
-        body, paths, options, factor, learning_rate, peers=peers, model=model, **shared
+        body, paths, options, factor, learning_rate, rule, peers=peers, model=model, **shared
     )
 
 

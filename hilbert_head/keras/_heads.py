@@ -18,7 +18,6 @@ import keras
 from hilbert_head._core.leaves import Leaf
 from hilbert_head._model.find import Model, read_model
 
-CALL = "with_paced_head(..., head={!r})"
 Variables = Sequence[keras.Variable]
 
 

@@ -11,7 +11,7 @@ import keras
 from keras.src.backend.common.global_state import get_global_attribute
 
 from hilbert_head._model.find import find_heads
-from hilbert_head.keras._heads import CALL, Peers, Variables, read, tail
+from hilbert_head.keras._heads import Peers, Variables, read, tail
 
 
 def by_name(paths: list[str], variables: Variables) -> list[keras.Variable]:
@@ -77,7 +77,7 @@ def _named(paths: list[str], variables: Variables) -> list[keras.Variable]:
 def _obvious(paths: list[str], variables: Variables) -> list[keras.Variable]:
     model = read(variables)
     try:
-        heads = find_heads(model, None, CALL)
+        heads = find_heads(model, None, call="")
     except ValueError:
         return []
     return [variables[model.leaves.index(x)] for x in heads] if len(heads) == len(paths) else []

@@ -1,28 +1,33 @@
-"""The Keras optimizer that trains the heads with `paced`, and how it is saved and loaded."""
+"""The Keras optimizer that trains the heads with `lean` or `paced`, and saves and loads."""
 
 import types
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import keras
 import optax
 from keras.optimizers import LossScaleOptimizer
+from keras.src.utils.naming import auto_name
 
 from hilbert_head._core.leaves import Leaf, named_leaves, with_leaves
 from hilbert_head._model.partition import LOGGER
+from hilbert_head._optimizers.lean import lean
 from hilbert_head._optimizers.paced import paced
 from hilbert_head.keras import _old_files
 from hilbert_head.keras._heads import Ambiguous, Peers, Variables, position
 
+# Saved models hold these keys. One that holds none is from before there was a choice.
+RULES: dict[str, Callable[..., optax.GradientTransformation]] = {"lean": lean, "paced": paced}
+
 
 @keras.saving.register_keras_serializable("hilbert_head")
 class PacedHead(keras.optimizers.Optimizer):
-    """What `with_paced_head` returns. Saved models name this class.
+    """What `with_lean_head` and `with_paced_head` return. Saved models name this class.
 
     Keras's base class accumulates, clips and averages. This then hands each gradient to the body's
-    optimizer or to `paced`, and keeps the state of both among its own variables.
+    optimizer or to the heads' rule, and keeps the state of both among its own variables.
     """
 
     def __init__(
@@ -32,16 +37,22 @@ class PacedHead(keras.optimizers.Optimizer):
         options: dict[str, Any],
         learning_rate_factor: float,
         learning_rate: Any,
+        rule: str = "paced",
         positions: list[int | None] | None = None,
         peers: list[Peers] | None = None,
         model: keras.Model | None = None,
         **shared: Any,
     ) -> None:
-        super().__init__(learning_rate, **shared)
+        if rule not in RULES:
+            raise ValueError(f"This model's head is trained by {rule!r}. Upgrade hilbert_head.")
+        name = shared.pop("name", None) or auto_name(f"{rule}_head")  # Keras's warnings show it.
+        super().__init__(learning_rate, name=name, **shared)
         # Keras walks plain attributes when it saves, and would store the body's state twice.
         self._parts = types.SimpleNamespace(
             body=body,
             paths=heads,
+            rule=rule,
+            call=f"with_{rule}_head",
             options=options,
             factor=learning_rate_factor,
             peers=peers,
@@ -55,7 +66,7 @@ class PacedHead(keras.optimizers.Optimizer):
         )
 
     def exclude_from_weight_decay(self, *args: Any, **kwargs: Any) -> None:
-        raise RuntimeError("Call exclude_from_weight_decay before with_paced_head, on its input.")
+        raise RuntimeError(f"Call exclude_from_weight_decay on the input of {self._parts.call}.")
 
     def build(self, variables: Variables) -> None:
         if self.built:
@@ -81,12 +92,12 @@ class PacedHead(keras.optimizers.Optimizer):
             if position(head, parts.model.trainable_variables) is not None:
                 raise ValueError(
                     f"The head {head.path!r} is trainable, but is not among the optimizer's "
-                    "variables. Give with_paced_head the model that you compile."
+                    f"variables. Give {parts.call} the model that you compile."
                 )
         return [x if position(x, left_out) is None else None for x in heads]
 
     def _split(self, heads: Sequence[keras.Variable | None]) -> None:
-        """Makes `paced`'s state for these heads, and the body's for the other variables."""
+        """Makes the rule's state for these heads, and the body's for the other variables."""
         parts, variables = self._parts, self._trainable_variables
         if parts.body.built:
             for variable in parts.body.variables + parts.state:
@@ -99,30 +110,32 @@ class PacedHead(keras.optimizers.Optimizer):
         parts.heads = {path: x for path, x in pairs if x is not None}
         parts.positions = [position(x, variables) for _, x in pairs]
         if heads and (frozen := [path for path, x in pairs if x is None]):
-            LOGGER.info(f"paced does not train {frozen}: frozen, quantized or given LoRA.")
+            LOGGER.info(f"{parts.rule} does not train {frozen}: frozen, quantized or given LoRA.")
 
         parts.body.build([x for i, x in enumerate(variables) if i not in parts.positions])
         for variable in parts.body.variables:
             self._track_variable(variable)
         shapes = {path: jax.ShapeDtypeStruct(x.shape, x.dtype) for path, x in parts.heads.items()}
-        parts.layout = jax.eval_shape(paced(1.0, **parts.options).init, shapes) if shapes else None
+        init = RULES[parts.rule](1.0, **parts.options).init
+        parts.layout = jax.eval_shape(init, shapes) if shapes else None
         parts.state = [self._state_variable(leaf) for leaf in named_leaves(parts.layout)]
 
     def _state_variable(self, leaf: Leaf) -> keras.Variable:
-        """`paced` starts from zeros. Its V × d state is sharded like the head."""
+        """Both rules start from zeros. `paced`'s V × d state is sharded like the head."""
         head = self._parts.heads.get(leaf.path.removeprefix("debt/"))
         name, layout = f"head_{leaf.path.replace('/', '_')}", getattr(head, "_layout", None)
         return self.add_variable(leaf.shape, dtype=leaf.value.dtype.name, layout=layout, name=name)
 
     @property
     def head_state(self) -> optax.OptState:
-        """`paced`'s state, for `hilbert_head.read_geometry`."""
+        """The state of `lean` or `paced`, for `hilbert_head.read_geometry`."""
         if not self.built:
             raise AttributeError("The optimizer has no state until it is built, as `fit` does.")
         if not self._parts.heads:
             raise AttributeError(
                 f"The head {self._parts.paths[0]!r} has no state, since it was not found among the "
-                "trainable variables. Make it trainable, and compile with a new with_paced_head."
+                "trainable variables. Make it trainable, and compile with a new "
+                f"{self._parts.call}."
             )
         return with_leaves(self._parts.layout, (x.value for x in self._parts.state))
 
@@ -131,7 +144,7 @@ class PacedHead(keras.optimizers.Optimizer):
         if self.built and (frozen := [x.path for x in self._parts.trainable if not x.trainable]):
             raise ValueError(
                 f"{frozen[0]!r} was frozen after the optimizer was built, so another variable "
-                "would get its state. After freezing a layer, compile with a new with_paced_head."
+                f"would get its state. After freezing, compile with a new {self._parts.call}."
             )
         return super().stateless_apply(*args, **kwargs)
 
@@ -143,7 +156,7 @@ class PacedHead(keras.optimizers.Optimizer):
             raise ValueError(
                 f"Cannot tell whether the head {parts.paths[0]!r} is among this loaded model's "
                 "trainable variables, or which it is. Load the model again with compile=False, and "
-                "compile it with a new with_paced_head, or a plain optimizer if the head is frozen."
+                f"compile it with a new {parts.call}, or a plain optimizer if the head is frozen."
             )
         learning_rate = keras.ops.convert_to_tensor(learning_rate, "float32")
         paths = {id(x): path for path, x in parts.heads.items()}
@@ -153,7 +166,7 @@ class PacedHead(keras.optimizers.Optimizer):
             parts.body._backend_apply_gradients(*map(list, zip(*of_body, strict=True)))
             parts.body._iterations.assign_add(1)
         if of_heads := {paths[id(x)]: grad for grad, x in pairs if id(x) in paths}:
-            tx = paced(parts.factor * learning_rate, **parts.options)
+            tx = RULES[parts.rule](parts.factor * learning_rate, **parts.options)
             values = {path: x.value for path, x in parts.heads.items()}
             updates, state = tx.update(of_heads, self.head_state, values)
             for path, update in updates.items():
@@ -206,6 +219,7 @@ class PacedHead(keras.optimizers.Optimizer):
             "heads": parts.paths,
             "positions": parts.positions if self.built else parts.saved_positions,
             "peers": parts.peers and [x.get_config() for x in parts.peers],
+            "rule": parts.rule,
             "options": parts.options,
             "learning_rate_factor": parts.factor,
         }

@@ -7,6 +7,8 @@ from typing import Any
 import keras
 from keras import optimizers
 
+from hilbert_head.keras._heads import Variables
+
 # What applies to all variables together. The wrapper does it, and the body's optimizer must not.
 SHARED = {
     "clipnorm": None,
@@ -60,7 +62,7 @@ def _overridden(optimizer: optimizers.Optimizer, methods: tuple[str, ...]) -> st
     return next((name for name in methods if any(name in vars(x) for x in kinds)), None)
 
 
-def require_adams_units(optimizer: Any, heads: list[keras.Variable], rate: float | None) -> None:
+def require_adams_units(optimizer: Any, heads: Variables, rate: float | None, rule: str) -> None:
     """Raises unless the heads' learning rate means what Adam's does. A schedule's is None."""
     name = type(optimizer).__name__
     if method := _overridden(optimizer, _STEPPING):
@@ -83,13 +85,13 @@ def require_adams_units(optimizer: Any, heads: list[keras.Variable], rate: float
         cause = f"{name}'s learning rate is not in Adam's units"
     divisor = f"{rate:.6g}" if rate else "peak_learning_rate"
     raise ValueError(
-        f"{cause}, and the head needs one that is. Call with_paced_head(optimizer, model, "
+        f"{cause}, and the head needs one that is. Call with_{rule}_head(optimizer, model, "
         f"learning_rate_factor=1e-3 / {divisor}), with the rate that you would give AdamW in place "
         "of 1e-3."
     )
 
 
-def rate_and_decay(optimizer: Any, heads: list[keras.Variable]) -> tuple[float, float]:
+def rate_and_decay(optimizer: Any, heads: Variables) -> tuple[float, float]:
     """The multiple of the learning rate, and the weight decay, that `optimizer` gives the heads."""
 
     def of(head: keras.Variable) -> tuple[float, float]:

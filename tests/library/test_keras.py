@@ -1,4 +1,4 @@
-"""`hilbert_head.keras`, against a stock optimizer for the body and Optax's `paced` for the head."""
+"""`hilbert_head.keras`, against a stock optimizer for the body and the Optax rule for the head."""
 
 import logging
 import re
@@ -19,6 +19,11 @@ TOKENS = np.random.default_rng(0).integers(V, size=(32, 8)).astype(np.int32)
 TARGETS = TOKENS * 7 % V
 AdamW = keras.optimizers.AdamW
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+both_rules = pytest.mark.parametrize("rule", ["paced", "lean"])
+
+
+def with_head(rule):
+    return getattr(hh.keras, f"with_{rule}_head")
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -50,10 +55,10 @@ def new_model(tied=False):
     return keras.Model(tokens, table(x, reverse=True))
 
 
-def compiled(optimizer, tied=False, **options):
+def compiled(optimizer, tied=False, rule="paced", **options):
     model = new_model(tied)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(hh.keras.with_paced_head(optimizer, model, **options), loss)
+    model.compile(with_head(rule)(optimizer, model, **options), loss)
     return model
 
 
@@ -75,31 +80,30 @@ def without_decay_of(name):
     return optimizer
 
 
-# Each has an optimizer, and the Optax rule that its head must follow.
+# Each has an optimizer, and the learning rate and weight decay that its head must get.
 CASES = {
-    "plain": (lambda: AdamW(LR, weight_decay=0.5), hh.paced(LR, weight_decay=0.5, vocab_axis=1)),
-    "excluded head": (lambda: without_decay_of("reverse"), hh.paced(LR, vocab_axis=1)),
-    "excluded bias": (
-        lambda: without_decay_of("bias"),
-        hh.paced(LR, weight_decay=0.5, vocab_axis=1),
-    ),
-    "schedule": (lambda: keras.optimizers.Adam(Ramp()), hh.paced(Ramp(), vocab_axis=1)),
+    "plain": (lambda: AdamW(LR, weight_decay=0.5), LR, 0.5),
+    "excluded head": (lambda: without_decay_of("reverse"), LR, 0),
+    "excluded bias": (lambda: without_decay_of("bias"), LR, 0.5),
+    "schedule": (lambda: keras.optimizers.Adam(Ramp()), Ramp(), 0),
     "accumulation": (
         lambda: keras.optimizers.Nadam(Ramp(), gradient_accumulation_steps=2),
-        # Keras's schedules count micro-batches.
-        optax.MultiSteps(hh.paced(lambda step: Ramp()(2 * step + 1), vocab_axis=1), 2),
+        lambda step: Ramp()(2 * step + 1),  # Keras's schedules count micro-batches.
+        0,
     ),
-    "loss scale": (
-        lambda: keras.optimizers.RMSprop(LR, epsilon=1.0, loss_scale_factor=8.0),
-        hh.paced(LR, vocab_axis=1),
-    ),
+    "loss scale": (lambda: keras.optimizers.RMSprop(LR, epsilon=1.0, loss_scale_factor=8.0), LR, 0),
 }
 
 
+@pytest.mark.slow(but="^(?!accumulation-lean)")
+@both_rules
 @pytest.mark.parametrize("case", CASES)
-def test_the_body_is_the_stock_optimizers_and_the_head_is_paceds(case):
-    (make, tx), ours, stock = CASES[case], new_model(), new_model()
-    optimizer, plain = hh.keras.with_paced_head(make(), ours), make()
+def test_the_body_is_the_stock_optimizers_and_the_head_is_the_rules(case, rule):
+    (make, rate, decay), ours, stock = CASES[case], new_model(), new_model()
+    optimizer, plain = with_head(rule)(make(), ours), make()
+    tx = getattr(hh, rule)(rate, weight_decay=decay, vocab_axis=1)
+    if plain.gradient_accumulation_steps:
+        tx = optax.MultiSteps(tx, plain.gradient_accumulation_steps)
     head = start = ours.weights[1].value
     state = tx.init(head)
     for step in range(4):
@@ -147,6 +151,19 @@ def test_fit_learns_and_only_an_untied_head_is_centred(tied, caplog):
     assert 0.2 < hh.read_geometry(model.optimizer.head_state)["diameter_bound"] <= 0.2401
 
 
+@pytest.mark.slow(but="True")
+@pytest.mark.parametrize("tied", [False, True])
+def test_fit_learns_with_lean_and_keeps_the_logged_bound(tied, caplog):
+    with caplog.at_level(logging.INFO, "hilbert_head"):
+        model = compiled(keras.optimizers.Adam(3 * LR), tied, "lean", monitor=True)
+    choice = "tokens on axis 0, tied" if tied else "tokens on axis 1, untied"
+    bound = float(re.search(rf"lean trains .*{choice}\..* = (.*)\.", caplog.text)[1])
+    losses = fit(model, 8)
+    assert losses[-1] < losses[0] / 2
+    assert isinstance(model.optimizer.head_state, hh.LeanState)
+    assert 0 < hh.read_geometry(model.optimizer.head_state)["diameter_bound"] <= 1.01 * bound
+
+
 def test_a_callback_sets_the_learning_rate_of_both():
     model = compiled(AdamW(LR))
     fit(model)
@@ -155,24 +172,30 @@ def test_a_callback_sets_the_learning_rate_of_both():
     assert all(map(np.array_equal, before, model.get_weights()))
 
 
+@pytest.mark.slow(but="paced|mixed_float16")
+@both_rules
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
-def test_mixed_precision(policy):
+def test_mixed_precision(policy, rule):
     keras.config.set_dtype_policy(policy)
     try:
-        model = compiled(AdamW(3 * LR))
+        model = compiled(AdamW(3 * LR), rule=rule, monitor=rule == "lean")
     finally:
         keras.config.set_dtype_policy("float32")
     scaled = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
     assert scaled == (policy == "mixed_float16")
     losses = fit(model, 8)
-    assert 0 < hh.read_geometry(model.optimizer.head_state)["cut_share"] < 1
+    figures = hh.read_geometry(model.optimizer.head_state)
+    assert 0 < figures["cut_share"] < 1 if rule == "paced" else figures["diameter_bound"] > 0
     assert losses[-1] < losses[0] / 2
 
 
+@pytest.mark.slow(but="paced|keras")
+@both_rules
 @pytest.mark.parametrize("file", ["a.weights.h5", "a.keras"])
-def test_a_saved_run_resumes_exactly(file, tmp_path):
+def test_a_saved_run_resumes_exactly(file, rule, tmp_path):
     def job():
-        return compiled(AdamW(LR, gradient_accumulation_steps=3), relative_eps=1.0)
+        options = {"relative_eps": 1.0} if rule == "paced" else {"vocab_size": V - 1}
+        return compiled(AdamW(LR, gradient_accumulation_steps=3), rule=rule, **options)
 
     model, path = job(), tmp_path / file
     fit(model)
@@ -276,23 +299,27 @@ def test_a_rate_in_adams_units_goes_to_the_head(name):
     assert optimizer.get_config()["learning_rate_factor"] == 1
 
 
+@pytest.mark.slow(but="paced|SGD")
+@both_rules
 @pytest.mark.parametrize("name", IN_OTHER_UNITS)
-def test_a_rate_in_other_units_raises_and_shows_a_call_that_works(name):
+def test_a_rate_in_other_units_raises_and_shows_a_call_that_works(name, rule):
     names = {"optimizer": IN_OTHER_UNITS[name](0.5), "model": new_model()}
     with pytest.raises(ValueError, match="Adam's units") as error:
-        hh.keras.with_paced_head(**names)
-    call = re.search(r"with_paced_head\(.*?\)", str(error.value))[0]
+        with_head(rule)(**names)
+    call = re.search(rf"with_{rule}_head\(.*?\)", str(error.value))[0]
     optimizer = eval(call, vars(hh.keras) | names)
     assert optimizer.get_config()["learning_rate_factor"] == pytest.approx(1e-3 / 0.5)
 
 
-def test_with_a_factor_the_head_follows_the_schedule_and_decays_as_it_did():
+@both_rules
+def test_with_a_factor_the_head_follows_the_schedule_and_decays_as_it_did(rule):
     model, sgd = new_model(), keras.optimizers.SGD(Ramp(), weight_decay=0.5)
     with pytest.raises(ValueError, match="1e-3 / peak_learning_rate"):
-        hh.keras.with_paced_head(sgd, model)
-    optimizer = hh.keras.with_paced_head(sgd, model, learning_rate_factor=0.1)
-    tx, head = hh.paced(lambda step: 0.1 * Ramp()(step), vocab_axis=1), model.weights[1].value
-    start, state = head, tx.init(head)
+        with_head(rule)(sgd, model)
+    optimizer = with_head(rule)(sgd, model, learning_rate_factor=0.1)
+    tx = getattr(hh, rule)(lambda step: 0.1 * Ramp()(step), vocab_axis=1)
+    head = start = model.weights[1].value
+    state = tx.init(head)
     for step in range(3):
         grads = [ref.gaussian(*x.shape, seed=step) for x in model.weights]
         optimizer.apply(grads, model.weights)
@@ -345,11 +372,13 @@ def test_the_output_size_tells_a_tie_from_a_classifier(caplog):
         hh.keras.with_paced_head(AdamW(LR), keras.Model(tokens, keras.layers.Dense(D)(x)))
 
 
-def test_a_bfloat16_head_takes_small_steps():
+@pytest.mark.slow(but="paced")
+@both_rules
+def test_a_bfloat16_head_takes_small_steps(rule):
     def moved(dtype):
         layers = keras.layers.Embedding(V, 256), keras.layers.Dense(V, dtype=dtype, name="lm_head")
         model = keras.Sequential([keras.Input((8,)), *layers])
-        optimizer, head = hh.keras.with_paced_head(AdamW(3e-5), model), layers[1].kernel
+        optimizer, head = with_head(rule)(AdamW(3e-5), model), layers[1].kernel
         head.assign(np.full(head.shape, 0.09375))
         grads = [ref.gaussian(*x.shape).astype(x.dtype) for x in model.weights]
         for _ in range(4):
@@ -359,44 +388,55 @@ def test_a_bfloat16_head_takes_small_steps():
     assert moved("bfloat16") == pytest.approx(moved("float32"), rel=0.1)
 
 
-def test_the_head_has_no_moments():
-    model = compiled(AdamW(LR), carry=False)
+@pytest.mark.parametrize("options", [{"carry": False}, {"rule": "lean"}], ids=["paced", "lean"])
+def test_the_head_has_no_moments(options):
+    model = compiled(AdamW(LR), **options)
     model.optimizer.build(model.trainable_weights)
     assert (D, V) not in [x.shape for x in model.optimizer.variables]
 
 
 @pytest.mark.mesh
-def test_on_a_mesh_the_state_is_sharded_like_the_head():
+@pytest.mark.slow(but="paced")
+@both_rules
+def test_on_a_mesh_it_trains_alike_and_large_arrays_stay_sharded(rule):
     mesh = keras.distribution.DeviceMesh((2, 4), ("batch", "model"), jax.devices())
     layouts = keras.distribution.LayoutMap(mesh)
     layouts["token_embedding/reverse_embeddings"] = ("batch", "model")
     distribution = keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch")
     with distribution.scope():
-        model = compiled(AdamW(LR))
+        model = compiled(AdamW(LR), rule=rule)
         losses = fit(model, 2)
-    (debt,) = model.optimizer.head_state.debt.values()
-    assert debt.addressable_shards[0].data.shape == (D // 2, V // 4)
-    np.testing.assert_allclose(losses, fit(compiled(AdamW(LR)), 2), rtol=1e-4)
+    large = [x.value for x in model.weights + model.optimizer.variables if x.shape == (D, V)]
+    shards = [x.addressable_shards[0].data.shape for x in large]
+    assert shards == [(D // 2, V // 4)] * (2 if rule == "paced" else 1)
+    np.testing.assert_allclose(losses, fit(compiled(AdamW(LR), rule=rule), 2), rtol=1e-4)
 
 
-def test_bad_input_names_the_remedy(monkeypatch):
+@both_rules
+def test_bad_input_names_the_remedy(rule, monkeypatch):
     model, built, frozen = new_model(), AdamW(), new_model()
     built.build(model.weights)
     frozen.weights[1].trainable = False
+    hidden = keras.layers.Embedding(V, D)(tokens := keras.Input((8,)))
+    twins = keras.Model(tokens, [keras.layers.Dense(V)(hidden) for _ in range(2)])
     for arguments, message in [
         (("adamw", model), "Keras optimizer"),
         ((keras.optimizers.LossScaleOptimizer(AdamW()), model), "around the result"),
+        ((with_head(rule)(AdamW(), model), model), "wraps another"),
+        ((AdamW(), twins), rf"with_{rule}_head\(\.\.\., head="),
         ((built, model), "new one"),
         ((AdamW(), keras.Sequential([keras.layers.Dense(3)])), "Build it"),
         ((AdamW(), frozen), "reverse_embeddings.*keep your plain optimizer"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
-            hh.keras.with_paced_head(*arguments)
-    with pytest.raises(ValueError, match="clip"):
-        hh.keras.with_paced_head(AdamW(), model, clip=0)
+            with_head(rule)(*arguments)
+    with pytest.raises(ValueError if rule == "paced" else TypeError, match="clip"):
+        with_head(rule)(AdamW(), model, clip=0)
+    with pytest.raises(RuntimeError, match=f"with_{rule}_head"):
+        with_head(rule)(AdamW(), model).exclude_from_weight_decay(var_names=["bias"])
     monkeypatch.setattr(keras.backend, "backend", lambda: "torch")
     with pytest.raises(RuntimeError, match="KERAS_BACKEND=jax"):
-        hh.keras.with_paced_head(AdamW(), model)
+        with_head(rule)(AdamW(), model)
 
 
 def test_importing_the_library_imports_no_keras():

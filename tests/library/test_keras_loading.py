@@ -14,6 +14,7 @@ V, D, LR = 12, 4, 0.01
 TOKENS = np.random.default_rng(0).integers(V, size=(8, 3)).astype(np.int32)
 Dense, Embedding = keras.layers.Dense, keras.layers.Embedding
 pytestmark = pytest.mark.filterwarnings("ignore:Skipping variable loading")
+both_rules = pytest.mark.parametrize("rule", ["paced", "lean"])
 
 
 def new_layers(named=False):
@@ -79,11 +80,11 @@ def layers_of(model):
     return [x for x in model.layers if x.weights]
 
 
-def wrap(model, heads=(3,), scaled=False, built=True, body=None, **options):
+def wrap(model, heads=(3,), scaled=False, built=True, body=None, rule="paced", **options):
     """Compiles it, and fills the state with numbers that tell the variables apart."""
     paths = [layers_of(model)[i].weights[0].path for i in heads]
     body = body or keras.optimizers.AdamW(LR)
-    optimizer = hh.keras.with_paced_head(body, model, head=paths, **options)
+    optimizer = getattr(hh.keras, f"with_{rule}_head")(body, model, head=paths, **options)
     model.compile(keras.optimizers.LossScaleOptimizer(optimizer) if scaled else optimizer, "mse")
     if built:
         model.optimizer.build(model.trainable_variables)
@@ -94,7 +95,7 @@ def wrap(model, heads=(3,), scaled=False, built=True, body=None, **options):
 
 
 def heads_of(model):
-    """The layers that `paced` trains, by their positions. None if training would raise."""
+    """The layers that the rule trains, by their positions. None if training would raise."""
     parts = getattr(model.optimizer, "inner_optimizer", model.optimizer)._parts
     owners = {id(x): i for i, layer in enumerate(layers_of(model)) for x in layer.weights}
     assert all(x.name in ("kernel", "embeddings") for x in parts.heads.values())
@@ -131,7 +132,8 @@ def fit(model):
 def reload(tmp_path, monkeypatch):
     def save_and_load(model, version=None):
         """With a version, the file lacks what that version did not write."""
-        lacks = {None: [], "0.4.0": ["peers"], "0.3.0": ["peers", "positions"]}[version]
+        since = {"0.4.0": ["rule", "peers"], "0.3.0": ["rule", "peers", "positions"]}
+        lacks = since[version] if version else []
         get_config = hh.keras.PacedHead.get_config
         with monkeypatch.context() as patch:
             patch.setattr(
@@ -163,15 +165,38 @@ def test_any_change_to_any_layer(kind, action, index, state, reload):
         assert heads_of(model) == ([] if index == 3 and action != "unfreeze" else [3])
 
 
-@pytest.mark.parametrize("version", [None, "0.4.0", "0.3.0"])
+@pytest.mark.parametrize(
+    ("rule", "version"), [("lean", None), ("paced", None), ("paced", "0.4.0"), ("paced", "0.3.0")]
+)
 @pytest.mark.parametrize("scaled", [False, True])
-def test_an_unchanged_model_keeps_its_state(version, scaled, reload):
+def test_an_unchanged_model_keeps_its_rule_and_state(rule, version, scaled, reload):
     model = new_model("unnamed")
     change(model, "freeze", 2)
-    wrap(model, scaled=scaled)
+    wrap(model, scaled=scaled, rule=rule)
     with warnings.catch_warnings(action="error", category=UserWarning):
         loaded = reload(reload(model, version))
     assert heads_of(loaded) == [3] and state_of(loaded) == state_of(model)
+    assert type(loaded.optimizer.head_state) is (hh.LeanState if rule == "lean" else hh.PacedState)
+
+
+def test_the_config_names_the_rule_and_an_unknown_one_is_refused():
+    stored = keras.optimizers.serialize(wrap(new_model("named"), rule="lean").optimizer)
+    assert stored["registered_name"] == "hilbert_head>PacedHead"
+    assert stored["config"]["rule"] == "lean"
+    assert stored["config"]["options"] == {"weight_decay": 0.004, "vocab_axis": 1}
+    stored["config"]["rule"] = "later"
+    with pytest.raises(ValueError, match=r"'later'\. Upgrade hilbert_head"):
+        keras.optimizers.deserialize(stored)
+
+
+@pytest.mark.parametrize(("saved", "rule"), [("paced", "lean"), ("lean", "paced")])
+def test_the_other_rules_state_is_skipped(saved, rule, tmp_path):
+    source, model = wrap(new_model("named"), rule=saved), new_model("named")
+    wrap(model, rule=rule, built=False).optimizer.build(model.trainable_variables)
+    source.save_weights(tmp_path / "a.weights.h5")
+    with pytest.warns(UserWarning, match=f"Skipping variable loading for optimizer '{rule}_head"):
+        model.load_weights(tmp_path / "a.weights.h5")
+    assert is_fresh(model) and all(map(np.array_equal, model.get_weights(), source.get_weights()))
 
 
 @pytest.mark.parametrize("kind", ["named", "unnamed"])
@@ -266,26 +291,28 @@ def test_a_head_whose_config_leaves_out_its_name(version, reload):
     assert heads_of(loaded) == [1] and state_of(loaded) == state_of(model)
 
 
-def test_a_model_whose_head_is_unclear_loads_and_refuses_to_train(reload):
+@both_rules
+def test_a_model_whose_head_is_unclear_loads_and_refuses_to_train(rule, reload):
     model = Subclassed(frozen=3)
     model(TOKENS)
     change(model, "unfreeze", 3)
-    loaded = reload(wrap(model))
+    loaded = reload(wrap(model, rule=rule))
     np.testing.assert_allclose(loaded(TOKENS), model(TOKENS))
-    with pytest.raises(ValueError, match=r"Cannot tell.*compile=False"):
+    with pytest.raises(ValueError, match=f"Cannot tell.*compile=False.*with_{rule}_head"):
         fit(loaded)
 
 
-@pytest.mark.slow(but="3-freeze|1-lora")
+@pytest.mark.slow(but="3-freeze|1-lora-paced")
+@both_rules
 @pytest.mark.parametrize("action", ["freeze", "lora", "float8"])
 @pytest.mark.parametrize("index", [1, 3])
-def test_training_goes_on_after_loading(action, index, reload):
-    model = wrap(new_model("sequential"))
+def test_training_goes_on_after_loading(action, index, rule, reload):
+    model = wrap(new_model("sequential"), rule=rule)
     change(model, action, index)
     loaded = reload(model)
     assert fit(loaded) == [i != index or action != "freeze" for i in range(4)]
     if index == 3 and action != "float8":
-        with pytest.raises(AttributeError, match="Make it trainable"):
+        with pytest.raises(AttributeError, match=f"Make it trainable.*with_{rule}_head"):
             _ = loaded.optimizer.head_state
     else:
         assert heads_of(loaded) == [3] and loaded.optimizer.head_state.count > 0
@@ -302,28 +329,31 @@ def test_a_model_that_is_wholly_frozen_or_quantized_loads(reload):
         np.testing.assert_allclose(loaded(TOKENS), model(TOKENS))
 
 
+@both_rules
 @pytest.mark.parametrize("action", ["freeze", "lora", "int8"])
-def test_a_head_that_stops_training_before_the_optimizer_is_built(action, caplog):
-    model = wrap(new_model("named"), built=False)
+def test_a_head_that_stops_training_before_the_optimizer_is_built(action, rule, caplog):
+    model = wrap(new_model("named"), built=False, rule=rule)
     change(model, action, 3)
     with caplog.at_level(logging.INFO, "hilbert_head"):
         model.optimizer.build(model.trainable_variables)
-    assert heads_of(model) == [] and "does not train ['lm_head/kernel']" in caplog.text
+    assert heads_of(model) == [] and f"{rule} does not train ['lm_head/kernel']" in caplog.text
 
 
-def test_swapping_layers_under_a_built_optimizer_raises():
+@both_rules
+def test_swapping_layers_under_a_built_optimizer_raises(rule):
     model = new_model("named")
     change(model, "freeze", 2)
-    wrap(model)
+    wrap(model, rule=rule)
     change(model, "unfreeze", 2)
     change(model, "freeze", 3)
-    with pytest.raises(ValueError, match=r"lm_head/kernel' was frozen.*compile with a new"):
+    with pytest.raises(ValueError, match=f"lm_head/kernel' was frozen.*a new with_{rule}_head"):
         fit(model)
 
 
-def test_another_models_optimizer_is_refused():
-    optimizer = wrap(new_model("named"), built=False).optimizer
-    with pytest.raises(ValueError, match="the model that you compile"):
+@both_rules
+def test_another_models_optimizer_is_refused(rule):
+    optimizer = wrap(new_model("named"), built=False, rule=rule).optimizer
+    with pytest.raises(ValueError, match=f"with_{rule}_head the model that you compile"):
         optimizer.build(new_model("named").trainable_variables)
 
 
