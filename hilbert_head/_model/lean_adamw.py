@@ -85,15 +85,16 @@ def lean_adamw(
         raise ValueError("The head is frozen or has another optimizer, so keep optax.adamw here.")
 
     def groups_for(heads: list[Leaf], model: Model, tree: optax.Params) -> Groups:
-        decays = _decays(mask, tree)
-        if len(of_heads := {decays[x.path] for x in heads}) > 1:
+        # Leaves are told apart by position, since those of a node with no keys share one path.
+        paths, decays = {x.path for x in heads}, _decays(mask, tree)
+        if len(of_heads := {flag for x, flag in decays if x.path in paths}) > 1:
             raise ValueError(
                 f"mask lets only some of the heads {', '.join(map(str, heads))} decay. Treat them "
                 "alike, or give each a lean_adamw of its own with optax.partition."
             )
 
         def of_body(body: optax.Params) -> Any:
-            return with_leaves(body, (decays[x.path] for x in named_leaves(body)))
+            return with_leaves(body, (flag for x, flag in decays if x.path not in paths))
 
         axis, decay = vocab_axis_for(heads, model, vocab_axis), weight_decay if any(of_heads) else 0
         adam = learning_rate, b1, b2, eps, eps_root, mu_dtype, weight_decay
@@ -110,12 +111,12 @@ def describe(heads: list[Leaf], model: Model, learning_rate: Any, options: dict[
     return description("lean", heads, model, learning_rate, options["vocab_axis"], CLIP)
 
 
-def _decays(mask: Any, tree: optax.Params) -> dict[str, bool]:
+def _decays(mask: Any, tree: optax.Params) -> list[tuple[Leaf, bool]]:
     """Whether each parameter decays. A function sees the whole tree, as it does in AdamW."""
     if not (leaves := named_leaves(tree)):
-        return {}
+        return []
     # An Equinox module of booleans can be called too, but is a tree.
     is_function = callable(mask) and all(map(callable, jax.tree.leaves(mask)))
     prefix = True if mask is None else mask(tree) if is_function else mask
     flags = jax.tree.leaves(jax.tree.broadcast(prefix, tree))
-    return {leaf.path: bool(flag) for leaf, flag in zip(leaves, flags, strict=True)}
+    return list(zip(leaves, map(bool, flags), strict=True))

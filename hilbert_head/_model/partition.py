@@ -46,9 +46,21 @@ def partition_at_heads(
     def update(
         updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra: Any
     ) -> tuple[optax.Updates, optax.OptState]:
+        params = _with_gaps_of(updates, params)
         return partition_for(updates).update(updates, state, params, **extra)
 
     return Transformation(init, update)
+
+
+def _with_gaps_of(updates: optax.Updates, params: optax.Params | None) -> optax.Params | None:
+    """AdamW skips a parameter whose gradient is None, as Equinox's are. `partition` would raise."""
+
+    def is_gap(node: Any) -> bool:
+        return node is None
+
+    if params is None or not any(map(is_gap, jax.tree.leaves(updates, is_gap))):
+        return params
+    return jax.tree.map(lambda x, y: None if x is None else y, updates, params, is_leaf=is_gap)
 
 
 def vocab_axis_for(heads: Sequence[Leaf], model: Model, given: int | None) -> int | None:
