@@ -142,8 +142,10 @@ def _with_head(
     else:
         number("learning_rate_factor", learning_rate_factor)
         factor *= float(learning_rate_factor)
-    # The rule multiplies the decay by its own learning rate, and Keras by the body's.
-    options = {"weight_decay": decay / (factor or 1)} | options
+    if "weight_decay" not in options:
+        _stock.require_stock_decay(optimizer)
+        # The rule multiplies the decay by its own learning rate, and Keras by the body's.
+        options["weight_decay"] = decay / (factor or 1)
     if rule == "paced":
         options |= with_head.layout_for(heads, found, options)
     else:

@@ -37,12 +37,13 @@ def check(optimizer: Any) -> None:
     name = type(optimizer).__name__
     if not isinstance(optimizer, optimizers.Optimizer):
         raise TypeError(f"Pass a Keras optimizer, such as AdamW(1e-4), and not {optimizer!r}.")
-    if name in ("LossScaleOptimizer", "MultiOptimizer", "PacedHead"):
+    kinds = {kind.__name__ for kind in type(optimizer).__mro__}
+    if kinds & {"LossScaleOptimizer", "MultiOptimizer", "PacedHead"}:
         raise TypeError(
-            f"A {name} wraps another optimizer. Pass that one, and put any LossScaleOptimizer "
-            "around the result."
+            f"{optimizer.name!r} wraps another optimizer. Pass that one, and put any "
+            "LossScaleOptimizer around the result."
         )
-    if any("ScheduleFree" in kind.__name__ for kind in type(optimizer).__mro__):
+    if any("ScheduleFree" in kind for kind in kinds):
         raise TypeError(
             "A schedule-free optimizer warms up and averages each variable itself, which the head "
             "would lose. Pass AdamW with a schedule."
@@ -89,6 +90,14 @@ def require_adams_units(optimizer: Any, heads: Variables, rate: float | None, ru
         f"learning_rate_factor=1e-3 / {divisor}), with the rate that you would give AdamW in place "
         "of 1e-3."
     )
+
+
+def require_stock_decay(optimizer: optimizers.Optimizer) -> None:
+    if method := _overridden(optimizer, ("_use_weight_decay", "_apply_weight_decay")):
+        raise ValueError(
+            f"{type(optimizer).__name__} has its own {method}, so the head's decay is not known. "
+            "Give it as weight_decay=, after the model."
+        )
 
 
 def rate_and_decay(optimizer: Any, heads: Variables) -> tuple[float, float]:

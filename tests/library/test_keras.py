@@ -341,13 +341,26 @@ def test_an_optimizer_that_would_lose_something_is_refused():
         def apply(self, grads, trainable_variables=None):
             return super().apply([x - x.mean() for x in grads], trainable_variables)
 
+    class OwnLossScale(keras.optimizers.LossScaleOptimizer):
+        pass
+
     for optimizer, message in [
+        (OwnLossScale(AdamW()), "around the result"),
         (Scaled(0.1), "lose its factor"),
         (ScheduleFreeSGD(), "schedule"),
         (Centralized(), "own apply.*update_step"),
     ]:
         with pytest.raises(TypeError, match=message):
             hh.keras.with_paced_head(optimizer, new_model())
+
+
+@pytest.mark.parametrize("method", ["_use_weight_decay", "_apply_weight_decay"])
+def test_a_subclass_that_decides_its_own_decay_must_state_the_heads(method):
+    undecayed = type("Undecayed", (AdamW,), {method: lambda self, _: False})
+    with pytest.raises(ValueError, match=f"own {method}.*weight_decay="):
+        hh.keras.with_paced_head(undecayed(LR, weight_decay=0.5), new_model())
+    optimizer = hh.keras.with_paced_head(undecayed(LR), new_model(), weight_decay=0)
+    assert optimizer.get_config()["options"]["weight_decay"] == 0
 
 
 def test_a_constraint_acts_once():
