@@ -1,8 +1,9 @@
 """KERAS_BACKEND=jax python -m integrations.in_keras
 
 KerasHub's Gemma, which is tied, and its Llama and Mistral, which are not. Each is small and random,
-and trains on a 2 × 2 mesh in mixed precision, with a schedule, clipping and accumulation. It is
-then resumed from its saved weights. It needs `pip install keras-hub==0.32.0 keras==3.15.1 .`.
+and trains under `paced` and under `lean` on a 2 × 2 mesh in mixed precision, with a schedule,
+clipping and accumulation. It is then resumed from its saved weights. It needs
+`pip install keras-hub==0.32.0 keras==3.15.1 .`.
 """
 
 import tempfile
@@ -14,6 +15,7 @@ import keras_hub
 import numpy as np
 
 import hilbert_head as hh
+from hilbert_head._optimizers.lean import CLIP
 from integrations.watch import Watch, text
 
 LR, WIDTH, STEPS = 0.01, 64, 40
@@ -24,13 +26,19 @@ def compile_with_paced_head(model: keras.Model, schedule: Any) -> None:
     model.compile(optimizer=hh.keras.with_paced_head(adamw, model))
 
 
-def _model(name: str) -> keras.Model:
+def compile_with_lean_head(model: keras.Model, schedule: Any) -> None:
+    adamw = keras.optimizers.AdamW(schedule, global_clipnorm=1.0, gradient_accumulation_steps=2)
+    model.compile(optimizer=hh.keras.with_lean_head(adamw, model))
+
+
+def _model(name: str, rule: str) -> keras.Model:
     size = {"vocabulary_size": 256, "num_layers": 2, "hidden_dim": WIDTH, "intermediate_dim": 128}
     size |= {"num_query_heads": 4, "num_key_value_heads": 2}
     size |= {"head_dim": 16} if name == "Gemma" else {}
     backbone = getattr(keras_hub.models, f"{name}Backbone")(**size)
     model = getattr(keras_hub.models, f"{name}CausalLM")(backbone=backbone, preprocessor=None)
-    compile_with_paced_head(model, keras.optimizers.schedules.CosineDecay(LR, 2 * STEPS, 0.1))
+    compile_with_head = compile_with_lean_head if rule == "lean" else compile_with_paced_head
+    compile_with_head(model, keras.optimizers.schedules.CosineDecay(LR, 2 * STEPS, 0.1))
     return model
 
 
@@ -57,16 +65,20 @@ class _Recorder(keras.callbacks.Callback):
         self.losses.append(logs["loss"])  # The mean so far.
 
 
-def main(name: str) -> None:
+def main(name: str, rule: str) -> None:
     watch = Watch("/embeddings", 0) if name == "Gemma" else Watch("reverse_embeddings", 1)
-    model, recorder = _model(name), _Recorder(watch)
+    model, recorder = _model(name, rule), _Recorder(watch)
     _fit(model, recorder)
     losses = np.diff(np.multiply(recorder.losses, range(1, STEPS + 1)), prepend=0).tolist()
-    assert watch.report(f"KerasHub {keras_hub.__version__}, {name}", losses, LR, WIDTH) > 0.5
-    (debt,) = model.optimizer.head_state.debt.values()
-    assert debt.addressable_shards[0].data.size == debt.size // 4
+    title = f"KerasHub {keras_hub.__version__}, {name}"
+    if rule == "lean":
+        watch.report(f"{title}, lean", losses, CLIP * LR, WIDTH)
+    else:
+        assert watch.report(title, losses, LR, WIDTH) > 0.5
+        (debt,) = model.optimizer.head_state.debt.values()
+        assert debt.addressable_shards[0].data.size == debt.size // 4
 
-    resumed = _model(name)
+    resumed = _model(name, rule)
     resumed.optimizer.build(resumed.trainable_weights)
     with tempfile.TemporaryDirectory() as folder:
         model.save_weights(f"{folder}/model.weights.h5")
@@ -85,4 +97,5 @@ if __name__ == "__main__":
     layouts["token_embedding/reverse_embeddings"] = ("batch", "model")
     with keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch").scope():
         for name in ("Gemma", "Llama", "Mistral"):
-            main(name)
+            for rule in ("paced", "lean"):
+                main(name, rule)
