@@ -55,6 +55,12 @@ def test_an_empty_file_is_the_defaults_and_the_demo_only_tunes_adamw(tmp_path):
     assert config.load("demo") == config.Config(adamw=config.AdamW(weight_decay=0))
 
 
+@pytest.mark.parametrize("name", ["demo", "paper-190m", "paper-380m", "paper-640m"])
+def test_lean_has_paceds_learning_rate(name):
+    settings = config.load(name)
+    assert settings.lean.learning_rate == settings.paced.learning_rate
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

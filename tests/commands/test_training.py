@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -18,6 +19,7 @@ import reference as ref
 from flax import nnx
 from msgspec.structs import replace
 
+import hilbert_head as hh
 from hilbert_head import cli
 from hilbert_head.cli import hub
 from hilbert_head.cli.audit import sources
@@ -261,7 +263,7 @@ def test_bfloat16_attention_names_no_algorithm_that_a_t4_lacks():
 
 
 @pytest.mark.slow(but="paced")
-@pytest.mark.parametrize("head", ["paced", "rownorm"])
+@pytest.mark.parametrize("head", ["paced", "lean", "rownorm"])
 def test_a_tied_model_trains_and_is_inspected_as_tied(home, capsys, head):
     command = ["train", "--config", str(home / "run.json"), "--model.tied", "--mesh.fsdp", "2"]
     assert cli.main([*command, "--head", head, "--out", "run"]) == 0
@@ -284,20 +286,11 @@ def test_the_loss_never_holds_all_logits():
 
 @pytest.mark.slow
 def test_compare(home, capsys, refusal):
-    flags = (
-        "--heads",
-        "paced",
-        "rownorm",
-        "adamw",
-        "muon",
-        "--out",
-        "all",
-        "--checkpoint-every",
-        "0",
-    )
+    heads = "paced", "lean", "rownorm", "adamw", "muon"
+    flags = "--heads", *heads, "--out", "all", "--checkpoint-every", "0"
     assert cli.main(["compare", "--config", str(home / "run.json"), *flags, "--steps", "15"]) == 0
     table = capsys.readouterr().out
-    for head in ("paced", "rownorm", "adamw", "muon"):
+    for head in heads:
         records = run_folder.read_records(Path("all", head))
         assert records[-1]["val_loss"] < records[0]["val_loss"] < np.log(288)
         assert 0 < records[-1]["closest_pair"] < records[-1]["step_diameter"]
@@ -325,6 +318,26 @@ def test_relative_eps_reaches_the_head():
     assert ref.error(found.T, *ref.paced([ref.small()], lr, relative_eps=2)) < 1e-4
     with pytest.raises(InputError, match="relative_eps"):
         config.build({"paced": {"relative_eps": -1}})
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_leans_settings_reach_the_head(tied):
+    section = {"learning_rate": 0.5, "weight_decay": 0.3}
+    settings = config.build({"lean": section, "head": "lean", "model": {"tied": tied}})
+    head = {"kernel": ref.small().T}
+    wanted = hh.lean(optimizer.schedule(0.5, settings), weight_decay=0.3)
+    found = optimizer.head_optimizer(settings)
+    np.testing.assert_equal(*(ref.steps(tx, [head], head) for tx in (found, wanted)))
+
+
+@pytest.mark.slow
+def test_a_lean_run_resumes_bit_for_bit(home):
+    command = ["train", "--config", str(home / "run.json"), "--head", "lean", "--out", "run"]
+    assert cli.main(command) == 0
+    unbroken = losses("run")
+    shutil.rmtree("run/checkpoints/30")
+    assert cli.main(["train", "--out", "run", "--resume"]) == 0
+    assert Path("run/checkpoints/30").is_dir() and losses("run") == unbroken
 
 
 def test_an_unknown_head_is_an_error():

@@ -15,7 +15,7 @@ from msgspec import Meta, field
 
 from hilbert_head.cli.files import InputError, read_text
 
-HeadName = Literal["paced", "hilbert", "rownorm", "sinkhorn", "adamw", "muon"]
+HeadName = Literal["paced", "lean", "hilbert", "rownorm", "sinkhorn", "adamw", "muon"]
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Size = Annotated[int, Meta(ge=1, le=2**20)]
 Index = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -81,6 +81,13 @@ class Paced(Section, frozen=True):
     """By default the library's, or none without carry."""
     weight_decay: Strength = 0.0
     relative_eps: Strength = 0.0
+
+
+class Lean(Section, frozen=True):
+    """hilbert_head.lean. The learning rate is in AdamW's units."""
+
+    learning_rate: Positive = 0.028
+    weight_decay: Strength = 0.0
 
 
 class Hilbert(Section, frozen=True):
@@ -170,6 +177,7 @@ class Config(Section, frozen=True):
     body: Muon = field(default_factory=Muon)
     embedding: AdamW = field(default_factory=AdamW)
     paced: Paced = field(default_factory=Paced)
+    lean: Lean = field(default_factory=Lean)
     hilbert: Hilbert = field(default_factory=Hilbert)
     rownorm: RowNorm = field(default_factory=RowNorm)
     sinkhorn: Sinkhorn = field(default_factory=Sinkhorn)

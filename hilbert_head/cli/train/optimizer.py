@@ -14,6 +14,7 @@ from hilbert_head.cli.train.config import AdamW, Config, Muon
 HeadFactory = Callable[[Config], optax.GradientTransformation]
 _OURS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "paced": hh.paced,
+    "lean": hh.lean,
     "hilbert": hh.hilbert,
     "rownorm": hh.rownorm,
     "sinkhorn": hh.sinkhorn,
@@ -88,7 +89,7 @@ def head_optimizer(config: Config) -> optax.GradientTransformation:
         raise InputError(f"There is no head {config.head!r}. Choose from {names}.")
     options = _keywords(config)
     # On a tied model a shift of all rows changes the inputs, so the mean row must stay.
-    if config.model.tied and config.head != "sinkhorn":  # That one never centres.
+    if config.model.tied and config.head not in ("lean", "sinkhorn"):  # Those never centre.
         options["center"] = False
     return _OURS[config.head](**options)
 

@@ -9,6 +9,7 @@ from hilbert_head.cli.train.run_folder import Record
 
 COLORS = {
     "paced": "#0072B2",
+    "lean": "#000000",
     "hilbert": "#E69F00",
     "rownorm": "#009E73",
     "sinkhorn": "#56B4E9",
