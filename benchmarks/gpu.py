@@ -27,15 +27,16 @@ from jax.sharding import PartitionSpec as P
 
 import hilbert_head as hh
 from benchmarks import roofline
-from benchmarks.harness import abstract_state, table
-from hilbert_head.check.timing import PERIOD, optax_muon
+from benchmarks.harness import SHAPES, abstract_state, table
+from hilbert_head.check.timing import LEAN_PERIOD, PERIOD, optax_muon
 from tests import hlo
 
-SHAPES = (50257, 768), (262144, 4096)
 ADAMW, MUON = "optax.adamw", "optax.contrib.scale_by_muon"
 OPTIMIZERS = {
     ADAMW: optax.adamw(0.01),
+    "optax.adafactor": optax.adafactor(0.01),
     MUON: optax_muon(),
+    "lean": hh.lean(0.01, weight_decay=1e-4),
     "paced": hh.paced(0.01),
     "paced(carry=False)": hh.paced(0.01, carry=False),
     "AdamW + limit_diameter": optax.chain(optax.adamw(0.01), hh.limit_diameter(0.1)),
@@ -62,6 +63,10 @@ def devices(gpu: str, count: int) -> list[Any]:
     return topologies.get_topology_desc("", "cuda", target_config=config, topology=layout).devices
 
 
+def _period(title: str) -> int:
+    return LEAN_PERIOD if title == "lean" else PERIOD
+
+
 def compile_step(tx: optax.GradientTransformation, params: Any) -> Any:
     def step(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
         updates, state = tx.update(grads, state, params)
@@ -84,7 +89,7 @@ def one(gpu: str, dtype: str, names: list[str]) -> bool:
         for title in names:
             tx = OPTIMIZERS[title]
             compiled = compile_step(tx, params)
-            cost = roofline.cost(compiled.as_text(), roofline.GPUS[gpu], period=PERIOD)
+            cost = roofline.cost(compiled.as_text(), roofline.GPUS[gpu], period=_period(title))
             state = sum(
                 x.size * x.dtype.itemsize for x in jax.tree.leaves(abstract_state(tx, params))
             )
@@ -93,7 +98,7 @@ def one(gpu: str, dtype: str, names: list[str]) -> bool:
                 title,
                 f"{cost['bytes'] / head:.2f}",
                 f"{compiled.memory_analysis().temp_size_in_bytes / head:.2f}",
-                f"{state / head:.2f}",
+                f"{state / head:.3f}",
                 *(cost["waits"], cost["depth"], 1e3 * cost["seconds"]),
                 *(cost["seconds"] / seconds[k] if k in seconds else "" for k in (ADAMW, MUON)),
             ]
@@ -123,9 +128,9 @@ def eight(gpu: str, dtype: str, names: list[str]) -> bool:
                     continue
                 compiled = compile_step(tx, params)
                 text = compiled.as_text()
-                cost = roofline.cost(text, roofline.GPUS[gpu], devices=8, period=PERIOD)
+                cost = roofline.cost(text, roofline.GPUS[gpu], devices=8, period=_period(title))
                 largest = hlo.largest_array(text) / (height * width)
-                gathered.append(largest > 0.5 and title != MUON)
+                gathered.append(largest > 0.5 and not title.startswith("optax."))
                 temporaries = compiled.memory_analysis().temp_size_in_bytes / head
                 figures = largest, temporaries, 8 * cost["bytes"] / head, cost["received"] / head
                 yield [title, layout, *(f"{x:.2f}" for x in figures), cost["waits"]]
@@ -142,7 +147,7 @@ def rounding(gpu: str, *_: Any) -> bool:
     """Follows the new parameters back through the kernel that writes them, to the rounding."""
     where = NamedSharding(Mesh(devices(gpu, 1), "x"), P())
     params = {"weight": jax.ShapeDtypeStruct(SHAPES[0], "bfloat16", sharding=where)}
-    tx = hh.paced(1e-5, carry=False, weight_decay=0.1)  # So the head is the only array to round.
+    tx = hh.lean(1e-5, weight_decay=0.1)  # So the head is the only array to round.
     kernels, entry = hlo.parse(compile_step(tx, params).as_text())
     body = kernels[entry]
     writer = body[list(body.values())[-1].operands[0]]

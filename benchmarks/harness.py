@@ -12,6 +12,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 FIGURES = Path(__file__).parents[1] / "docs" / "figures"
+# GPT-2's head and a large one, and two that had no part in tuning: Qwen2.5-0.5B's and Llama 2 7B's.
+SHAPES = (50257, 768), (262144, 4096), (151936, 896), (32000, 4096)
 
 
 def interleaved(calls: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
@@ -40,12 +42,11 @@ def abstract_state(tx: optax.GradientTransformation, params: Any) -> Any:
     mesh, spec = head.sharding.mesh, [*head.sharding.spec, None, None]
 
     def place(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        own = P()
         if x.shape == (min(head.shape),) * 2:  # A d × d matrix is split by rows.
             own = P(tuple(a for a in mesh.axis_names if mesh.shape[a] > 1) or None)
-        else:
-            own = P(
-                *(axes if n in head.shape else None for axes, n in zip(spec, x.shape, strict=False))
-            )
+        elif max(head.shape) in x.shape:
+            own = P(*(a if n in head.shape else None for a, n in zip(spec, x.shape, strict=False)))
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, own))
 
     return jax.tree.map(place, jax.eval_shape(tx.init, params))

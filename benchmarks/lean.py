@@ -17,12 +17,10 @@ import numpy as np
 import optax
 
 import hilbert_head as hh
-from benchmarks.harness import machine, table
+from benchmarks.harness import SHAPES, machine, table
 from hilbert_head.check import numerics
 from hilbert_head.check.timing import LEAN_PERIOD, optimizers
 
-# The last two had no part in tuning. They are Qwen2.5-0.5B's head and Llama 2 7B's.
-SHAPES = (50257, 768), (262144, 4096), (151936, 896), (32000, 4096)
 ADAMW, ADAFACTOR, LEAN = "optax.adamw", "optax.adafactor", "lean"
 MODELS = {"Small": (4096, 128, 2), "Large": (50257, 768, 12)}  # Tokens, width and layers.
 

@@ -16,6 +16,7 @@ from benchmarks.harness import abstract_state, machine, table
 from tests import hlo
 
 OPTIMIZERS = {
+    "lean": hh.lean(0.01),
     "paced": hh.paced(0.01),
     "paced-no-carry": hh.paced(0.01, carry=False),
     "limit_diameter": hh.limit_diameter(0.1),

@@ -16,7 +16,7 @@ from pathlib import Path
 import jax
 
 from hilbert_head.cli.files import InputError, cache_folder
-from studies import recheck
+from studies import lean, recheck
 from studies.fine_tuning import figure as fine_tuning_figure
 from studies.fine_tuning import protocol as fine_tuning_protocol
 from studies.fine_tuning import tables as fine_tuning
@@ -52,6 +52,13 @@ PARTS: dict[str, Callable[[Runner], None]] = _FINE_TUNING | {
     name: lambda runner, part=part: part(Study(runner)) for name, part in _PRETRAINING.items()
 }
 PARTS |= {"recheck-fine-tuning": recheck.fine_tuning, "recheck-pretraining": recheck.pretraining}
+PARTS |= {
+    "lean-fine-tuning": lean.fine_tuning,
+    "lean-added-tokens": lean.added_tokens,
+    "lean-bfloat16": lean.bfloat16,
+    "lean-pretraining": lean.pretraining,
+    "lean-ablations": lean.ablations,
+}
 
 
 def main(args: list[str]) -> int:

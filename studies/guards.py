@@ -11,12 +11,14 @@ from tests import toys
 
 _HEADS = {
     "Adam": optax.adam(3e-3),
+    "`lean`": hh.lean(3e-3),
     "`paced`": hh.paced(3e-3),
     "`carry=False`": hh.paced(3e-3, carry=False),
     "`rownorm`": hh.rownorm(3e-3),
     "`sinkhorn`": hh.sinkhorn(3e-3),
     "`hilbert`": hh.hilbert(0.012, max_shift=0),
 }
+_ADAPTIVE = {"Adam": optax.adam, "`lean`": hh.lean, "`paced`": hh.paced}
 # The period, the usual batch's tokens, the other batch's, whether the loss is a mean, and steps.
 _BATCHES = [
     (20, 32, 2048, False, 3000),
@@ -49,9 +51,24 @@ def recurring_batches() -> None:
 
 def distillation() -> None:
     def row(title: str, rate: float, case: dict[str, float]) -> list[object]:
-        return [title, *(f"{toys.tail_error(x(rate), **case):.2f}" for x in (optax.adam, hh.paced))]
+        return [title, *(f"{toys.tail_error(x(rate), **case):.2f}" for x in _ADAPTIVE.values())]
 
-    table(["The student", "Adam", "`paced`"], (row(x, *y) for x, y in _STUDENTS.items()))
+    table(["The student", *_ADAPTIVE], (row(x, *y) for x, y in _STUDENTS.items()))
+
+
+def other_losses() -> None:
+    losses = {
+        "Label smoothing: KL from the truth": toys.with_label_smoothing,
+        "A sampled softmax: the same": toys.with_a_sampled_softmax,
+        "Policy gradient: reward, entropy": toys.by_policy_gradient,
+    }
+
+    def row(title: str, rate: float) -> list[object]:
+        found = (np.atleast_1d(losses[title](x(rate))) for x in _ADAPTIVE.values())
+        return [title, f"{rate:g}", *(", ".join(f"{y:.2f}" for y in x) for x in found)]
+
+    rows = (row(title, rate) for title in losses for rate in (1e-3, 1e-2, 1e-1))
+    table(["Loss", "Learning rate", *_ADAPTIVE], rows)
 
 
 def later_factor() -> None:
@@ -75,4 +92,5 @@ def later_factor() -> None:
 if __name__ == "__main__":
     recurring_batches()
     distillation()
+    other_losses()
     later_factor()

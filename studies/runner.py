@@ -68,7 +68,7 @@ class Runner:
             print(
                 f"{run}: {found[0]['loss']:.4f}, {time.monotonic() - start:.0f} s", file=sys.stderr
             )
-            self.folder.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("a") as file:
                 file.write(json.dumps(found[0]) + "\n")
         self.used.setdefault(path, {})[short_hash(run)] = found[-1]

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 
 def _trained(tx, weights, gradient, steps):
@@ -67,3 +68,74 @@ def fall_of_absent_tokens(tx, smoothing=0.0):
 
     change = hidden @ (_trained(tx, jnp.asarray(head), jax.grad(loss), 100)[-1] - head)
     return float(-change[:, 32:256].mean())
+
+
+def loss_of_new_tokens(tx, steps=100):
+    """Sixteen tokens start as unlikely as the rarest, and then are a quarter of the text."""
+    hidden, head, _ = _zipf_head(4096)
+    old = jax.nn.log_softmax(hidden @ head)
+
+    def loss(weights, count):
+        keys = jax.random.split(jax.random.key(count))
+        targets = jax.random.categorical(keys[0], old)
+        targets = targets.at[:8].set(jax.random.randint(keys[1], (8,), 4080, 4096))
+        shuffled = jax.random.permutation(keys[1], targets)
+        return optax.softmax_cross_entropy_with_integer_labels(hidden @ weights, shuffled).mean()
+
+    weights = _trained(tx, jnp.asarray(head), jax.grad(loss), steps)[-1]
+    return float(-jax.nn.log_softmax(hidden @ weights)[:, 4080:].mean())
+
+
+def _excess_loss(tx, objective, steps):
+    """The KL from a true head to one that starts near it, after training on `objective`.
+
+    That takes the logits, a sampled token for each of the contexts, and a random key.
+    """
+    hidden, truth, noise = _zipf_head(1024)
+    hidden, log_p = np.tile(hidden, (4, 1)), jax.nn.log_softmax
+
+    def loss(weights, count):
+        first, second = jax.random.split(jax.random.key(count))
+        return objective(hidden @ weights, jax.random.categorical(first, hidden @ truth), second)
+
+    weights = _trained(tx, jnp.asarray(truth + 2 * noise), jax.grad(loss), steps)[-1]
+    return float(
+        optax.losses.kl_divergence_with_log_targets(
+            *map(log_p, hidden @ jnp.stack([weights, truth]))
+        ).mean()
+    )
+
+
+def with_label_smoothing(tx, steps=600):
+    def objective(logits, targets, _):
+        labels = optax.smooth_labels(jax.nn.one_hot(targets, logits.shape[1]), 0.1)
+        return optax.softmax_cross_entropy(logits, labels).mean()
+
+    return _excess_loss(tx, objective, steps)
+
+
+def with_a_sampled_softmax(tx, steps=600):
+    """Each step has the targets and a random eighth of the other tokens. The rest get no gradient."""
+
+    def objective(logits, targets, key):
+        sampled = jax.random.bernoulli(key, 1 / 8, logits.shape[1:])
+        is_target = jax.nn.one_hot(targets, logits.shape[1], dtype=bool)
+        kept = jnp.where(is_target, logits, jnp.where(sampled, logits + np.log(8), -1e9))
+        return optax.softmax_cross_entropy_with_integer_labels(kept, targets).mean()
+
+    return _excess_loss(tx, objective, steps)
+
+
+def by_policy_gradient(tx, steps=600):
+    """The expected reward and the entropy after REINFORCE with a group's mean as its baseline."""
+    hidden, head, _ = _zipf_head(1024)
+    rewards = jnp.asarray(hidden @ np.random.default_rng(1).normal(size=head.shape) > 4, "float32")
+
+    def loss(weights, count):
+        log_p = jax.nn.log_softmax(hidden @ weights)
+        actions = jax.random.categorical(jax.random.key(count), log_p, shape=(8, len(hidden))).T
+        reward, chosen = (jnp.take_along_axis(x, actions, 1) for x in (rewards, log_p))
+        return -jnp.mean((reward - reward.mean(1, keepdims=True)) * chosen)
+
+    p = jax.nn.softmax(hidden @ _trained(tx, jnp.asarray(head), jax.grad(loss), steps)[-1])
+    return float((p * rewards).sum(1).mean()), float(jax.scipy.special.entr(p).sum(1).mean())

@@ -1,4 +1,4 @@
-"""`adapt_state`, which carries a job's state over to `paced`, a larger vocabulary or a new layout.
+"""`adapt_state`, which carries a job's state to a new head optimizer, vocabulary or layout.
 
 Arrays are matched by their paths, so that either state may have any framework's boxes, or be the
 plain dictionaries of a checkpoint.
@@ -18,6 +18,7 @@ from hilbert_head._core import options, sharding
 from hilbert_head._core.leaves import named_leaves, with_leaves
 from hilbert_head._core.numerics import unit_scale
 from hilbert_head._model.matching import group_of, sources
+from hilbert_head._state import LeanState, PacedState
 
 Arrays = dict[str, Any]  # By path.
 
@@ -35,11 +36,14 @@ def adapt_state(
 ) -> optax.OptState:
     """`new_state`, filled in from that of a running job. Neither argument is changed.
 
-    **From AdamW.** The body keeps its moments. `paced` keeps the step count, and so its place in
-    the schedule, and takes each row's RMS from AdamW's second moment. Any other optimizer's is
-    refused. Where nothing shows which one wrote it, `nu` is assumed to be Adam's: a running mean of
-    squares, before the bias correction. That is so for plain dictionaries, for Yogi, and for Adamax
-    if no entry of the head's gradient is small.
+    **From AdamW.** The body keeps its moments. `lean` or `paced` keeps the step count, and so its
+    place in the schedule, and takes each row's RMS from AdamW's second moment. Any other
+    optimizer's is refused. Where nothing shows which one wrote it, `nu` is assumed to be Adam's: a
+    running mean of squares, before the bias correction. That is so for plain dictionaries, for
+    Yogi, and for Adamax if no entry of the head's gradient is small.
+
+    **From `paced` to `lean`.** The count and each row's RMS are kept. The residual and the d × d
+    matrices are dropped, and `lean` makes its own estimates in its first steps.
 
     **From another layout**, as when clipping, a guard or freezing has moved out of `body` and
     around `with_paced_head`. Restore the checkpoint without a target, and pass that. Where such a
@@ -49,7 +53,7 @@ def adapt_state(
     row of the head starts at the RMS over all old rows, or at the norm of its first gradient if
     that is larger. Adam's second moments, as of the input embedding, start at the old rows' mean.
 
-    One call can do both. It can also turn `carry` or `monitor` on or off, and turning `carry` off
+    One call can do several of these. It can also turn `carry` or `monitor` on or off, and turning `carry` off
     drops the residual.
 
     An injected learning rate keeps its stored value, since the job may have lowered it. That is any
@@ -60,7 +64,7 @@ def adapt_state(
         old_state: The job's state, as its optimizer had it or as plain dictionaries.
         new_state: What the new optimizer's `init` gives for the new parameters. The result has its
             structure, types and sharding.
-        b2: The β2 of the old AdamW, which its state does not record. Only a switch needs it.
+        b2: The β2 of the old AdamW, which its state does not record. Only a switch from it needs it.
 
     Returns:
         The state to go on with. It shares no memory with either argument.
@@ -88,6 +92,10 @@ def adapt_state(
     if any(group_of(path) is None and group_of(x) == "body" for path, x in places.items()):
         # A stage has moved out of the body, where it had nothing for the head.
         found = {path: x for path, x in new.items() if group_of(path) is None} | found
+    for path in (x for x in places if _ROW_RMS.fullmatch(x)):
+        squares = [_beside(places[path], name) for name in ("gram", "preconditioner")]
+        if _beside(path, "basis") in new and squares[0] in left:  # From `paced` to `lean`.
+            found, left = _of_head(path, new) | found, {x: left[x] for x in left.keys() - squares}
     if fresh := [path for path in new if path not in found and _ROW_RMS.fullmatch(path)]:
         _check_adam(old_state, new_state)
         converted, left = _from_adam(fresh, new, old, left, b2)
@@ -101,6 +109,17 @@ def adapt_state(
 def _arrays(state: optax.OptState) -> Arrays:
     """In a checkpoint, a Flax box has become a dictionary with the key "value"."""
     return {re.sub(r"(/(raw_)?value)+$", "", x.path): x.value for x in named_leaves(state)}
+
+
+def _beside(row_rms: str, field: str) -> str:
+    """The path of another field of the head whose row RMS has this path."""
+    return f"{field}/".join(row_rms.rsplit("row_rms/", 1))
+
+
+def _of_head(row_rms: str, state: Arrays) -> Arrays:
+    """Every array of that head but those that are shaped like the parameters."""
+    paths = (_beside(row_rms, field) for field in PacedState._fields + LeanState._fields)
+    return {path: state[path] for path in paths if path in state}
 
 
 def _is_rate(path: str) -> bool:
@@ -143,14 +162,14 @@ def _check_not_adamax(path: str, mu: Array, nu: Array) -> None:
 def _fail(problem: str) -> NoReturn:
     raise ValueError(
         f"{problem} adapt_state needs the same model and the same optimizer for its body. Only the "
-        "head may have had AdamW, and only the vocabulary may have grown."
+        "head may have changed, from AdamW or from paced to lean, and only the vocabulary may have grown."
     )
 
 
 def _from_adam(
     paths: list[str], new: Arrays, old: Arrays, left: Arrays, b2: float | None
 ) -> tuple[Arrays, Arrays]:
-    """`paced`'s state, whose row RMS are at `paths`, and what is still `left` of the old state.
+    """The heads' state, whose row RMS are at `paths`, and what is still `left` of the old state.
 
     The heads are the parameters whose moments the new state has no place for.
     """
@@ -167,28 +186,24 @@ def _from_adam(
     options.number("b2", b2, below=1)
     found: Arrays = {}
     for path, second in zip(paths, seconds, strict=True):
-        prefix, _, index = path.rpartition("row_rms/")
         state, rest = second["state"], second[0][second.end("name") :]
         if f"{state}count" not in old or f"{state}mu{rest}" not in old:
             _fail(f"The old {second[0]} has no first moment and count beside it, as Adam's has.")
         nu, count = jnp.asarray(old[second[0]]), old[f"{state}count"]
         _check_not_adamax(second[0], jnp.asarray(old[f"{state}mu{rest}"]), nu)
-        square = new.get(f"{prefix}preconditioner/{index}")
-        if square is None:
-            _fail(f"The new state has {path}, but is not paced's.")
+        square, columns = _beside(path, "preconditioner"), _beside(path, "columns")
+        if not (width := len(new.get(square, new.get(columns, ())))):
+            _fail(f"The new state has {path}, but is not lean's or paced's.")
         hidden_axis = 1 if new[path].shape[1] == 1 else 0
-        shape = tuple(len(square) if i == hidden_axis else n for i, n in enumerate(new[path].shape))
-        if nu.ndim != 2 or nu.shape[hidden_axis] != len(square) or nu.size > math.prod(shape):
+        shape = tuple(width if i == hidden_axis else n for i, n in enumerate(new[path].shape))
+        if nu.ndim != 2 or nu.shape[hidden_axis] != width or nu.size > math.prod(shape):
             _fail(f"The old {second[0]} has shape {nu.shape}, but the new head has {shape}.")
         correction = 1 - b2 ** max(int(count), 1)
         mean_square = nu.astype(new[path].dtype).sum(hidden_axis, keepdims=True) / correction
-        found |= {
-            path: jnp.sqrt(mean_square),
-            f"{prefix}count": count,
-            f"{prefix}gram/{index}": new[f"{prefix}gram/{index}"],
-            # It serves until the next refresh, which is at most eight steps away.
-            f"{prefix}preconditioner/{index}": np.eye(len(square), dtype=np.float32),
-        }
+        found |= _of_head(path, new) | {path: jnp.sqrt(mean_square)}
+        found[f"{path.rpartition('row_rms/')[0]}count"] = count
+        if square in new:  # This serves until the next refresh, which is at most eight steps away.
+            found[square] = np.eye(width, dtype=np.float32)
     spent = {match[0] for match in moments}
     return found, {
         path: value

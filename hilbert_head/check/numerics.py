@@ -122,6 +122,8 @@ def on_a_head(
         wanted = (-(width**0.5) * reference.centre(x, copies) for x in rows)
         tx = hh.paced(1.0, center=True, **options)
         yield from check(name, tx, bound=clip * bound, wanted=wanted, tolerance=tolerance)
+    wanted = reference.lean(grads, 1, copies)
+    yield from check("lean", hh.lean(1.0), bound=8 * bound, wanted=wanted, tolerance=5e-3)
     # The bound of `rownorm` leaves no room for rounding.
     tx, wanted = (
         hh.rownorm(1.0, center=True),
@@ -173,7 +175,7 @@ def on_hard_inputs() -> Iterator[Finding]:
     yield Finding("Clipping 65,536 rows", "largest norm / limit", largest, 1)
 
     # A compiler may drop a rounding to 16 bits. These steps are about 1/20 of the entries' spacing.
-    x, tx = rng.normal(size=(4096, 64)).astype(np.float32), hh.paced(5e-4, vocab_axis=0)
+    x, tx = rng.normal(size=(4096, 64)).astype(np.float32), hh.lean(5e-4, vocab_axis=0)
 
     @jax.jit
     def stepped(head: Array) -> Array:

@@ -5,8 +5,8 @@ a large head would take far longer than the device's, so such a head repeats a f
 rows, and `copies` says how often each of them occurs.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -59,9 +59,12 @@ def newton_schulz(x: Matrix, steps: int = 5, copies: Copies = None) -> Matrix:
     return (u * s) @ vt / weights
 
 
-def _with_fisher_information(grad: Matrix, copies: Copies) -> Matrix:
-    """Each row's squared norm, blended with its norm times that of one occurrence."""
-    n = lengths(grad)
+def _floor(grad: Matrix, n: Matrix, copies: Copies) -> Callable[[Matrix], Matrix]:
+    """From a gradient with these norms, the function that gives any norms' floored squares.
+
+    Each is a blend of the squared norm and the norm times that of one occurrence.
+    """
+    n = n / n.max()
     tokens = len(n) if copies is None else copies.sum()
 
     def total(x: Matrix) -> Matrix:
@@ -70,7 +73,8 @@ def _with_fisher_information(grad: Matrix, copies: Copies) -> Matrix:
     cap = total(n) / 16
     for _ in range(2):
         cap = total(n * (n <= cap)) / np.maximum(16 - total(n > cap), 1)
-    capped = np.minimum(n, np.maximum(cap, 1e-15 * n.max()))
+    cap = np.maximum(cap, 1e-15)
+    capped = np.minimum(n, cap)
     mean = _mean(capped, copies)
     occurrence = np.exp(_mean(capped * np.log(capped + _TINY), copies) / mean)
 
@@ -83,7 +87,35 @@ def _with_fisher_information(grad: Matrix, copies: Copies) -> Matrix:
     groups = capped < mean / 2, (mean / 2 <= capped) & (capped < occurrence / 4)
     agreement = max(abs(x.sum()) / (abs(x).sum() + 2) for x in (sides[y[sample]] for y in groups))
     share = (np.interp(agreement, [0.75, 0.9], [0, 1]) * (1 - mean / occurrence)) ** 2
-    return n**2 + share * n * (occurrence * np.maximum(n / (capped + _TINY), 1) - n)
+    return lambda n: n**2 + share * n * (occurrence * np.maximum(n / cap, n.max()) - n)
+
+
+class _History(NamedTuple):
+    """This keeps the sum of the weights, where the library keeps a bias-corrected root."""
+
+    total: Matrix
+    weights: float = 0
+    trusted: bool = False  # Whether a second gradient has been compared with the first.
+
+    def after(
+        self, n: Matrix, newest: Matrix, beta: float, relative_eps: float, copies: Copies
+    ) -> tuple[Matrix, "_History"]:
+        """The divisors of rows with the norms `n`, which add `newest` to their mean squares."""
+        before = self.total / (self.weights or 1)
+        new, old = _mean(newest, copies).item(), _mean(before, copies).item()
+        restarts = old == 0 or (not self.trusted and 0 < 4**2 * new < old)
+        total = self.weights * newest if restarts else self.total
+        weights = beta * self.weights + 1
+        limit = max(4**2, 0.44 * weights)
+        excess = max(new / (limit * old), 1) if old else 1
+        total = beta * total + (limit * before if excess > 1 else newest)
+        used = excess * total / weights
+        if new > 1000**2 * old > 0:
+            used = before * newest.max() / before.max()
+        floored = used + relative_eps**2 * _mean(used, copies)
+        floored = np.maximum(floored, n**2 / (1 if restarts else weights))
+        history = _History(total, weights, self.trusted or (new > 0 and old > 0))
+        return np.maximum(np.sqrt(floored), _TINY), history
 
 
 def row_rms(
@@ -95,30 +127,14 @@ def row_rms(
     steps: int = 0,
     copies: Copies = None,
 ) -> Iterator[Matrix]:
-    """This keeps the sum of the weights, where the library keeps a bias-corrected root.
-
-    It starts as if `steps` earlier gradients had left this `mean_square`.
-    """
+    """It starts as if `steps` earlier gradients had left this `mean_square`."""
     weights = np.sum(beta ** np.arange(steps))
-    total = np.full((len(grads[0]), 1), weights * mean_square)
-    trusted = steps > 1  # Whether a second gradient has been compared with the first.
+    history = _History(np.full((len(grads[0]), 1), weights * mean_square), weights, steps > 1)
     for grad in grads:
-        n, before = lengths(grad), total / (weights or 1)
-        newest = _with_fisher_information(grad, copies) if fisher and n.any() else n**2
-        new, old = _mean(newest, copies).item(), _mean(before, copies).item()
-        restarts = old == 0 or (not trusted and 0 < 4**2 * new < old)
-        trusted |= new > 0 and old > 0
-        total = weights * newest if restarts else total
-        weights = beta * weights + 1
-        limit = max(4**2, 0.44 * weights)
-        excess = max(new / (limit * old), 1) if old else 1
-        total = beta * total + (limit * before if excess > 1 else newest)
-        used = excess * total / weights
-        if new > 1000**2 * old > 0:
-            used = before * newest.max() / before.max()
-        floored = used + relative_eps**2 * _mean(used, copies)
-        floored = np.maximum(floored, n**2 / (1 if restarts else weights))
-        yield wide(grad) / np.maximum(np.sqrt(floored), _TINY)
+        n = lengths(grad)
+        newest = _floor(grad, n, copies)(n) if fisher and n.any() else n**2
+        divisors, history = history.after(n, newest, beta, relative_eps, copies)
+        yield wide(grad) / divisors
 
 
 def running_gram(
@@ -187,6 +203,51 @@ def paced(
         grads, limited(whitened(grads, relative_eps), clip, carry, beta * carry), strict=True
     )
     return [-rate * np.sqrt(x.shape[1]) * centred_for(grad, x, center) for grad, x in pairs]
+
+
+def _qr(x: Matrix) -> Matrix:
+    q, r = np.linalg.qr(x)
+    return q * np.sign(np.diagonal(r))
+
+
+def lean(grads: Sequence[Matrix], rate: float, copies: Copies = None) -> Iterator[Matrix]:
+    """With the d × d matrices that the library never forms. No gradient may be all zero."""
+    height, d = grads[0].shape
+    q = _qr(np.random.RandomState(0).standard_normal((min(4, d), d)).T)
+    history, scales, refreshes = _History(np.zeros((height, 1))), np.ones(d), 0
+    columns = earlier = skew = slow = drift = travel = variance = np.zeros(())
+    for t, grad in enumerate(map(wide, grads), 1):
+        if t <= 8 or t % 32 == 31:
+            refreshes, n = refreshes + 1, lengths(grad * scales)
+            floor, share = _floor(grad, n, copies), 1 / min(refreshes, 5)
+            x = grad / history.after(n, floor(n), 0.999, 0, copies)[0]
+            columns = (1 - share) * columns + share * _mean(x**2, copies) / _mean(
+                x**2, copies
+            ).sum()
+            scales = (columns + 0.2 / d) ** -0.5
+            scales /= np.sqrt(np.sum(columns * scales**2))
+            gram = _gram(x * scales, copies)
+            r = (1 - share) * earlier + share * gram / gram.trace()
+            skew = (1 - share) * skew + share * _mean((x * scales @ q[:, 0]) ** 3, copies)
+            old, q = q, _qr((r + 0.2 / d * np.eye(d)) @ q)
+            energy = np.maximum(np.diagonal(q.T @ r @ old), 0)
+            energy[0] /= q[:, 0] @ old[:, 0]
+            earlier, others = (q * energy) @ q.T, d - len(energy)
+            spectrum = np.append(energy, [max(1 - energy.sum(), 0) / max(others, 1)] * others)
+            gains = (spectrum + 0.2 / d) ** -0.5
+            gains *= min(np.sum(spectrum * gains**2) ** -0.5, 3.5 * (0.2 / d) ** 0.5)
+
+        n = lengths(grad * scales)
+        divisors, history = history.after(n, floor(n), 0.999, 0, copies)
+        y = grad * scales / divisors
+        slow, first = 0.8 * slow + 0.2 * y @ q, y @ q[:, :1]
+        drift, travel = 0.95 * drift + first, 0.95 * travel + np.abs(first)
+        variance = 0.95**2 * variance + first**2 * floor(n) / (n**2 + _TINY)
+        boost = 3 * drift**4 / (drift**4 + 4 * variance**2 + _TINY) * (drift * skew > 0)
+        boost *= np.interp(np.abs(drift) / (travel + _TINY), [0.9, 1], [0, 1])
+        boost *= np.sqrt(np.clip((1 - energy[0]) / energy[0], 0, 1))
+        u = gains[-1] * y @ (np.eye(d) - q @ q.T) + (gains[: len(energy)] * slow) @ q.T
+        yield -rate * np.sqrt(d) * cut(u + boost * first * q[:, 0], 8)
 
 
 def momenta(

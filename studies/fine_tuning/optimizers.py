@@ -70,12 +70,14 @@ def build(head: str, layer: str, peak: float, steps: int, options: dict[str, Any
     def labels(params: Params) -> Params:
         return {key: "head" if key == layer else "body" for key in params}
 
+    # Beside adapters, an embedding might be trained for the input alone, so we say that it is the
+    # head.
+    tied = "embed/embedding" if layer == "embed" else None
     if head in _PARTITIONED:
         tx = optax.partition({"head": _PARTITIONED[head](of_head, **options), "body": body}, labels)
+    elif head == "lean":  # It has the body's learning rate.
+        tx = hh.lean_adamw(of_body, head=tied)
     else:
-        # Beside adapters, an embedding might be trained for the input alone, so we say that
-        # it is the head.
-        tied = "embed/embedding" if layer == "embed" else None
         tx = hh.with_paced_head(
             body, of_head, weight_decay=1e-4, head=tied, carry=head == "line", **options
         )

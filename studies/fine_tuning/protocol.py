@@ -62,7 +62,8 @@ class Arm(NamedTuple):
         return [self._replace(notch=self.notch + x) for x in notches]
 
 
-OURS = {"line", "no-carry", "unwhitened"}
+OURS = {"line", "no-carry", "unwhitened", "lean"}
+LEAN = Arm("lean")
 LINE, NO_CARRY, ADAFACTOR, FROZEN = map(Arm, ("line", "no-carry", "adafactor", "frozen"))
 
 

@@ -26,7 +26,7 @@ def points(results: Results, arms: list[Arm]) -> np.ndarray:
     return np.array([[values(results[x], key) for x in arms] for key in ("loss", "forgetting")]).T
 
 
-def _means(results: Results, arm: Arm) -> str:
+def means(results: Results, arm: Arm) -> str:
     return signed(", ".join(f"{x:+.3f}" for x in points(results, [arm]).mean(axis=(0, 1))))
 
 
@@ -49,7 +49,7 @@ def against_tuned(runner: Runner) -> None:
     def row(setting: Setting) -> list[object]:
         by_title, results = study.results(runner, setting)
         arms = protocol.FROZEN, by_title["Tuned AdamW"][0]
-        return [*(_means(results, x) for x in arms), _lead(results, LINE), _lead(results, NO_CARRY)]
+        return [*(means(results, x) for x in arms), _lead(results, LINE), _lead(results, NO_CARRY)]
 
     _by_setting(["Frozen head", "Tuned AdamW", "`paced`'s lead", "With `carry=False`"], row)
 
@@ -65,7 +65,7 @@ def against_default(runner: Runner) -> None:
         steps = np.array([curves.at_loss(x, y[: len(lengths), 0], lengths) for x, y in pairs])
         forgetting = np.array([curves.at_loss(x, *y.T) for x, y in pairs])
         return [
-            *(_means(results, x) for x in (ADAMW, LINE)),
+            *(means(results, x) for x in (ADAMW, LINE)),
             with_interval(points(results, [LINE])[:, 0, 0] - adamw),
             "Over 100%" if np.isnan(steps).any() else _percent(steps),
             "Not reached" if np.isnan(forgetting).any() else with_interval(forgetting),
@@ -112,7 +112,7 @@ def cut_vocabulary(runner: Runner) -> None:
         by_title, _ = study.results(runner, chosen)
         arms = [LINE, faster, ADAMW, by_title["Tuned AdamW"][0]]
         results = study.reported(runner, chosen._replace(vocabulary=size), arms)
-        return [_means(results, x) for x in arms]
+        return [means(results, x) for x in arms]
 
     def named(chosen: Setting, size: int) -> str:
         return f"{title(chosen._replace(vocabulary=0))}, {size or 'all'} tokens"

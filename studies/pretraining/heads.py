@@ -52,6 +52,7 @@ _HEADS: dict[str, Callable[..., Optimizer]] = {
     "adamw": _adamw,
     "limited": _limited,
     "soap": _soap,
+    "lean": lambda rate, tied: hh.lean(rate),
     "paced": _paced,
     "stateless": functools.partial(_paced, carry=False),
     "as_on_gpu": functools.partial(_emulated, "cuda"),

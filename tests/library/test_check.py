@@ -22,7 +22,7 @@ def test_it_passes_on_a_mesh_and_times_every_optimizer(capsys):
     assert check.main(["2500", "16"]) == 0
     printed = capsys.readouterr().out
     assert "A 2500 × 16 head in float32 on 8 × cpu" in printed
-    assert printed.count("| ok |") == 17
+    assert printed.count("| ok |") == 19
     assert all(f"\n| {name} | " in printed.split("ms a step")[1] for name in timing.optimizers())
 
 
