@@ -45,6 +45,7 @@ nav:
       - docs/cli.md
   - Methods and full tables:
       - studies/README.md
+      - studies/lean.md
       - studies/fine-tuning.md
       - studies/pretraining.md
       - benchmarks/README.md

@@ -40,7 +40,7 @@ REAL = Sizes(
     "--vocab-size 32768 --model.layers 12 --model.width 640 --model.head-width 64 --context 512 "
     "--batch-size 16 --loss-tokens 8192 --dtype bfloat16 --steps 300 --eval-every 300 "
     "--body.learning-rate 0.008 --embedding.learning-rate 0.004 --adamw.learning-rate 0.004 "
-    "--paced.learning-rate 0.004 --adamw.weight-decay 0",
+    "--paced.learning-rate 0.004 --lean.learning-rate 0.004 --adamw.weight-decay 0",
 )
 TINY = Sizes(
     [(300, 16)],
@@ -85,7 +85,7 @@ def tests(sizes: Sizes) -> Iterator[Row]:
 
 
 def compare(sizes: Sizes) -> Iterator[Row]:
-    for head in ("adamw", "paced"):
+    for head in ("adamw", "lean", "paced"):
         program = f"from benchmarks.on_gpu import train; train({head!r}, {sizes.model!r})"
         done = _python("-c", program)
         yield Row(head, done.returncode == 0, done.stdout.strip().rpartition("\n")[2])

@@ -34,12 +34,19 @@ if __name__ == "__main__":
     grads = [np.asarray(gradients.gpt2_batch(i)) for i in range(STEPS)]
     height, width = grads[0].shape
     paced, orthogonal = reference.paced(grads, 1, center=True), [reference.newton_schulz(grads[0])]
+    lean = list(reference.lean(grads, 1))
 
     def row(platform: str) -> list[object]:
         with emulation.as_on(platform):
             centred = _updates(hh.paced(1.0, center=True, vocab_axis=0), grads)
+            leaner = _updates(hh.lean(1.0, vocab_axis=0), grads)
             iterated = _updates(hh.scale_by_newton_schulz(vocab_axis=0), grads[:1])
-        return [platform, _error(centred, paced), _error(iterated, orthogonal)]
+        return [
+            platform,
+            _error(leaner, lean),
+            _error(centred, paced),
+            _error(iterated, orthogonal),
+        ]
 
-    header = ["`paced`'s error", "Newton–Schulz's error"]
+    header = ["`lean`'s error", "`paced`'s error", "Newton–Schulz's error"]
     table([f"{height} × {width}", *header], map(row, ("cpu", *emulation.ACCELERATORS)))

@@ -19,7 +19,7 @@ def test_the_stages_run_alone_and_share_one_table(tmp_path, monkeypatch):
     for stage in on_gpu.STAGES:
         assert on_gpu.main([stage, "--tiny", "--out", str(tmp_path)]) == 0
     report = (tmp_path / "report.md").read_text()
-    assert report.count("| ok |") == 5
+    assert report.count("| ok |") == 6
     assert re.search(r"bfloat16 \| ok \| optax.adamw \S+ ms;.* paced \S+ ms", report)
     assert re.search(r"\d+ passed", report)
     assert re.search(r"paced \| ok \| [\d,]+ parameters; loss \d\.\d+; \S+ ms", report)

@@ -47,6 +47,7 @@ def _figures(lowered: Any) -> list[object]:
 def _head_alone(devices: list[Any]) -> Iterator[list[object]]:
     for name, tx, kind in (
         ("optax.contrib.scale_by_muon", optax_muon(), AxisType.Auto),
+        ("lean, Auto axes", hh.lean(0.01), AxisType.Auto),
         ("paced, Auto axes", hh.paced(0.01), AxisType.Auto),
         ("paced, Explicit axes", hh.paced(0.01), AxisType.Explicit),
         ("hilbert, Auto axes", hh.hilbert(0.01), AxisType.Auto),

@@ -17,6 +17,7 @@ from benchmarks.harness import machine, table
 WIDTHS = [*range(64, 8193, 64), 1, 97, 511, 1000, 1023, 1025, 1600, 2047, 2880, 5001]
 # Between them, these contain every step whose code depends on the width.
 CHAINS = {
+    "lean": lambda: hh.lean(0.01),
     "paced": lambda: hh.paced(0.01),
     "hilbert": lambda: hh.hilbert(0.01),
     "the others": lambda: optax.chain(

@@ -102,7 +102,8 @@ class LeanState(NamedTuple):
     travel: PerHead  # that of its magnitude,
     variance: PerHead  # and that of its square over the floor.
     refreshes: PerHead  # How many gradients the fields from here to `skew` have seen.
-    floor: PerHead
+    period: PerHead  # The stretch of 32 steps in which they saw the last one.
+    floor: PerHead  # Its weight, and its two norms as shares of the largest.
     columns: PerHead  # Each column's share of the energy.
     column_gains: PerHead
     basis: PerHead  # The directions, as orthonormal rows.

@@ -1,4 +1,4 @@
-"""`lean` beside the other studies' rivals, on their report seeds, and what each of its parts buys."""
+"""`lean` beside the other studies' rivals, on their report seeds, and what its parts buy."""
 
 import contextlib
 import dataclasses
@@ -43,7 +43,7 @@ def _runs(runner: Runner, setting: Setting, arm: Arm, file: str = _FILE) -> list
 
 
 def _rivals(runner: Runner, name: str) -> list[Arm]:
-    """All that the fine-tuning study has, or where that cut the vocabulary, those tuned on the cut."""
+    """All that the fine-tuning study has, or if it cut the vocabulary, a few of them."""
     setting = protocol.SETTINGS[name]
     by_title, _ = study.results(dataclasses.replace(runner, stored=True), setting)
     if not setting.vocabulary:

@@ -45,6 +45,7 @@ _VARIANTS = [
     ("limit_diameter", {"max_diameter": 1e-4, "carry": False}),
     ("paced", {"learning_rate": 0.1, "monitor": True}),
     ("paced", {"learning_rate": 0.1, "monitor": True, "carry": False, "relative_eps": 3.0}),
+    ("lean", _DECAYED | {"monitor": True, "vocab_size": 270}),
     ("scale_by_running_gram", {"decay": 0.5, "damping": 0.01, "every": 2}),
 ]
 MODELS = ("untied", "tied", "model_labels")
@@ -115,9 +116,8 @@ def signature(name):
 def _cases():
     for name in FUNCTIONS:
         needed = [p[0] for p in signature(name) if p[2] == repr(inspect.Parameter.empty)]
-        if "vocab_size" in [p[0] for p in signature(name)] and not {"vocab_axis", "body"} & {
-            *needed
-        }:
+        names = {p[0] for p in signature(name)}
+        if "vocab_size" in names and "head" not in names and "vocab_axis" not in needed:
             yield name, dict.fromkeys(needed, 0.1)
     yield from _VARIANTS
 

@@ -115,7 +115,7 @@ def with_label_smoothing(tx, steps=600):
 
 
 def with_a_sampled_softmax(tx, steps=600):
-    """Each step has the targets and a random eighth of the other tokens. The rest get no gradient."""
+    """Only the targets and a random eighth of the other tokens get a gradient."""
 
     def objective(logits, targets, key):
         sampled = jax.random.bernoulli(key, 1 / 8, logits.shape[1:])

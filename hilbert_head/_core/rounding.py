@@ -50,9 +50,13 @@ def _rounded(x: Array, dtype: DTypeLike, bits: Array) -> tuple[Array, Array]:
     """One of the two neighbours of `x` in `dtype`, and the spacing between them."""
     narrow, wide = jnp.finfo(dtype), jnp.finfo(x.dtype)
     size = lax.stop_gradient(jnp.maximum(jnp.abs(x), float(narrow.tiny)))
-    exponent = lax.bitcast_convert_type(size, f"uint{wide.bits}") >> wide.nmant << wide.nmant
-    power = lax.bitcast_convert_type(exponent, x.dtype)  # Of two, at or just below `size`.
-    steps = x / power * (1 / float(narrow.eps))
+    # The power of two at or just below `size`, and 2 over that. A TPU's division would be inexact.
+    exponent = lax.bitcast_convert_type(size, f"int{wide.bits}") >> wide.nmant
+    power, inverse = (
+        lax.bitcast_convert_type(n << wide.nmant, x.dtype)
+        for n in (exponent, 2**wide.nexp - 1 - exponent)
+    )
+    steps = x * inverse * (0.5 / float(narrow.eps))
     below, uniform = jnp.floor(steps), (bits >> 8).astype(jnp.int32).astype(x.dtype) * 2.0**-24
     chosen = below + (uniform < steps - below)
     return chosen * float(narrow.eps) * power, float(narrow.eps) * power

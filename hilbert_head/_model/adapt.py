@@ -53,8 +53,8 @@ def adapt_state(
     row of the head starts at the RMS over all old rows, or at the norm of its first gradient if
     that is larger. Adam's second moments, as of the input embedding, start at the old rows' mean.
 
-    One call can do several of these. It can also turn `carry` or `monitor` on or off, and turning `carry` off
-    drops the residual.
+    One call can do several of these. It can also turn `carry` or `monitor` on or off, and turning
+    `carry` off drops the residual.
 
     An injected learning rate keeps its stored value, since the job may have lowered it. That is any
     hyperparameter with `learning_rate`, `lr`, `step_size`, `scale`, `factor` or `multiplier` in its
@@ -64,7 +64,7 @@ def adapt_state(
         old_state: The job's state, as its optimizer had it or as plain dictionaries.
         new_state: What the new optimizer's `init` gives for the new parameters. The result has its
             structure, types and sharding.
-        b2: The β2 of the old AdamW, which its state does not record. Only a switch from it needs it.
+        b2: The β2 of the old AdamW, which its state does not record. Only that switch needs it.
 
     Returns:
         The state to go on with. It shares no memory with either argument.
@@ -162,7 +162,8 @@ def _check_not_adamax(path: str, mu: Array, nu: Array) -> None:
 def _fail(problem: str) -> NoReturn:
     raise ValueError(
         f"{problem} adapt_state needs the same model and the same optimizer for its body. Only the "
-        "head may have changed, from AdamW or from paced to lean, and only the vocabulary may have grown."
+        "head may have changed, from AdamW or from paced to lean, and only the vocabulary may "
+        "have grown."
     )
 
 

@@ -1,10 +1,10 @@
 """`lean`, the head optimizer that keeps no V × d state and no d × d matrix."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 
 from hilbert_head._core import options, precision, projection
 from hilbert_head._core.leaves import Head, Layout
@@ -101,6 +101,7 @@ class _Estimates(NamedTuple):
     """The fields of `LeanState` that only a refresh changes."""
 
     refreshes: Array
+    period: Array
     floor: Array
     columns: Array
     column_gains: Array
@@ -108,6 +109,10 @@ class _Estimates(NamedTuple):
     energy: Array
     gains: Array
     skew: Array
+
+    @classmethod
+    def of(cls, state: LeanState) -> Self:
+        return cls(*(getattr(state, name) for name in cls._fields))
 
 
 class _Lean(Rule[LeanState]):
@@ -126,6 +131,7 @@ class _Lean(Rule[LeanState]):
             travel=head.zeros_per_row(),
             variance=head.zeros_per_row(),
             refreshes=jnp.broadcast_to(zero, 1),
+            period=jnp.broadcast_to(zero, 1).astype(jnp.int32),
             floor=jnp.broadcast_to(zero, len(Floor._fields)),
             columns=jnp.broadcast_to(zero, width),
             column_gains=jnp.broadcast_to(zero, width),
@@ -141,10 +147,10 @@ class _Lean(Rule[LeanState]):
         self, grad: Array, state: LeanState, rows: Rows, learning_rate: Array
     ) -> tuple[Array, LeanState, Array]:
         stored = grad.astype(rows.dtype)
-        old = _Estimates(*(getattr(state, name) for name in _Estimates._fields))
-        # The count stops at the largest int32, which has this remainder too.
-        due = (state.refreshes[0] < _FIRST_REFRESHES) | (state.count % _EVERY == _EVERY - 1)
-        state = state._replace(**when(due, lambda: _refreshed(stored, state, rows), old)._asdict())
+        # A refresh stays due until a gradient serves for it, as zeros may come at a fixed period.
+        due = (state.refreshes < _FIRST_REFRESHES) | (state.period != _period(state))
+        estimates = when(due[0], lambda: _refreshed(stored, state, rows), _Estimates.of(state))
+        state = state._replace(**estimates._asdict())
 
         # Read the gradient, for each row's norm and its parts along the directions. Everything from
         # here to the update itself has a few numbers a row.
@@ -206,9 +212,13 @@ def _boost(first: Array, floored: Array, state: LeanState) -> tuple[Array, LeanS
     return boost, state._replace(drift=drift, travel=travel, variance=variance)
 
 
+def _period(state: LeanState) -> Array:
+    return (state.count[None] + 1) // _EVERY
+
+
 def _refreshed(grad: Array, state: LeanState, rows: Rows) -> _Estimates:
     """The estimates, with this gradient averaged in. One that is zero or not finite is left out."""
-    old = _Estimates(*(getattr(state, name) for name in _Estimates._fields))
+    old = _Estimates.of(state)
     fresh, weight = old.refreshes == 0, jnp.maximum(1 / (old.refreshes + 1), _LEAST_WEIGHT)
 
     def averaged(before: Array, now: Array) -> Array:
@@ -231,6 +241,7 @@ def _refreshed(grad: Array, state: LeanState, rows: Rows) -> _Estimates:
 
     new = _Estimates(
         refreshes=old.refreshes + 1,
+        period=_period(state),
         floor=jnp.stack(floor),
         columns=columns,
         column_gains=column_gains,
@@ -239,4 +250,6 @@ def _refreshed(grad: Array, state: LeanState, rows: Rows) -> _Estimates:
         gains=directions.direction_gains(energy, rows.width),
         skew=averaged(old.skew, rows.mean(rows.entries(along)[0] ** 3).ravel()),
     )
-    return optax.tree.where(squares.sum() > 1e-30, new, old)
+    # Without the barrier XLA would read the old arrays as it overwrites them, and so copy them.
+    new, usable = lax.optimization_barrier((new, squares.sum() > 1e-30))
+    return optax.tree.where(usable, new, old)

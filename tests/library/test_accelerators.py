@@ -172,7 +172,7 @@ def interpreted(function, *args, platform, division_error=0.0):
 
 
 @pytest.mark.parametrize(
-    "name", ["paced", "paced_floored", "row_rms", "rownorm", "sinkhorn", "limit_diameter"]
+    "name", ["lean", "paced", "paced_floored", "row_rms", "rownorm", "sinkhorn", "limit_diameter"]
 )
 def test_subnormal_rows_leave_a_gpus_update_finite(name):
     grads = np.tile(ref.gaussian(6, 2), (24, 1, 1))

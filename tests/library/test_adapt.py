@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 import reference as ref
-from flax import nnx
+from flax import nnx, serialization
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -327,3 +327,62 @@ def test_no_stored_array_is_dropped(extra):
     fresh = hh.paced(LR, vocab_axis=0).init(GRADS[0])
     with pytest.raises(ValueError, match="The old state has extra"):
         hh.adapt_state(fresh._asdict() | {"extra": extra}, fresh)
+
+
+def lean_job(tied, **options):
+    return hh.lean_adamw(SCHEDULE, b2=B2, eps=1e-30, **options), model(GRADS[10], tied)
+
+
+@pytest.mark.parametrize("source", ["adamw", "paced", "monitored paced"])
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+def test_to_lean_the_body_the_schedule_and_the_row_rms_go_on(source, tied):
+    before = adamw = optax.adamw(SCHEDULE, b2=B2, eps=1e-30)
+    if source != "adamw":
+        before = hh.with_paced_head(adamw, SCHEDULE, weight_decay=1e-4, monitor=source != "paced")
+    old, (tx, grads) = trained(before, [model(x, tied) for x in GRADS[:10]]), lean_job(tied)
+    for stored in (old, serialization.to_state_dict(old)):
+        state = hh.adapt_state(stored, tx.init(grads), b2=B2 if source == "adamw" else None)
+        chex.assert_trees_all_equal_shapes_and_dtypes(state, tx.init(grads))
+    wanted = np.average([ref.lengths(x) ** 2 for x in GRADS[:10]], 0, B2 ** np.arange(10)[::-1])
+    wanted = wanted**0.5 if source == "adamw" else paced_state(old).row_rms[0]
+    np.testing.assert_allclose(paced_state(state).row_rms[0].ravel(), wanted.ravel(), rtol=1e-5)
+    assert paced_state(state).count == 10
+
+    update, unswitched = tx.update(grads, state, grads)[0], before.update(grads, old, grads)[0]
+    unbroken = trained(tx, [model(x, tied) for x in GRADS[:10]])
+    found, usual = map(head_of, (update, tx.update(grads, unbroken, grads)[0]))
+    # The momentum starts afresh, so along its directions the first update is a fifth of its size.
+    assert 0.2 < ref.rms(found) / ref.rms(usual) < 2 and np.vdot(found, GRADS[10]) < 0
+    for tree in (update, unswitched):
+        del tree["embed" if tied else "lm_head"]["embedding" if tied else "kernel"]
+    chex.assert_trees_all_close(update, unswitched, rtol=1e-6)
+
+
+def test_an_injected_adamw_becomes_an_injected_lean_adamw_with_its_lowered_rate():
+    before, after = (optax.inject_hyperparams(x)(LR) for x in (optax.adamw, hh.lean_adamw))
+    old = trained(before, [model(x[:OLD]) for x in GRADS[:3]])
+    old = optax.tree.set(old, learning_rate=jnp.float32(LR / 10))
+    state = hh.adapt_state(old, after.init(model(GRADS[0])), b2=0.999)
+    assert state.hyperparams["learning_rate"] == pytest.approx(LR / 10)
+    assert (paced_state(state.inner_state).row_rms[0] < 0).sum() == NEW - OLD
+
+
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+def test_lean_takes_new_tokens_and_its_old_rows_go_on(tied):
+    tx, grown = lean_job(tied, weight_decay=0)
+    old = trained(tx, [model(x[:OLD], tied) for x in GRADS[:9]])
+    state = hh.adapt_state(old, tx.init(grown))
+    small, grown = model(GRADS[9][:OLD], tied), model(GRADS[9], tied)
+    wanted, found = (
+        head_of(tx.update(small, old, small)[0]),
+        head_of(tx.update(grown, state, grown)[0]),
+    )
+    assert ref.error(found[:OLD], wanted) < 0.01
+    assert ref.lengths(found[OLD:]).min() > 0 and ref.rms(found[OLD:]) < 2 * ref.rms(wanted)
+
+
+def test_lean_cannot_become_paced_since_its_state_would_be_lost():
+    tx, tree = lean_job(False)
+    paced = hh.with_paced_head(optax.adamw(SCHEDULE), SCHEDULE, weight_decay=0)
+    with pytest.raises(ValueError, match="from paced to lean"):
+        hh.adapt_state(trained(tx, [tree]), paced.init(tree))

@@ -99,11 +99,13 @@ def test_dtypes_and_state_never_change(name, dtype):
         assert after == state
 
 
-@pytest.mark.slow(but="^paced-|rownorm")
+@pytest.mark.slow(but="^paced-|lean|rownorm")
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [("float16", 0.02), ("bfloat16", 0.05), ("float64", 0.01)]
 )
-@pytest.mark.parametrize("name", ["paced", "paced_floored", "hilbert", "rownorm", "sinkhorn"])
+@pytest.mark.parametrize(
+    "name", ["lean", "paced", "paced_floored", "hilbert", "rownorm", "sinkhorn"]
+)
 def test_other_dtypes_give_the_float32_answer(name, dtype, tolerance):
     with jax.enable_x64(dtype == "float64"):
         grad = X.astype(dtype)
@@ -195,7 +197,8 @@ def test_derivatives_are_finite_beside_zero_tiny_and_padded_rows(name):
 
 @pytest.mark.slow(but="floored|rownorm|limit")
 @pytest.mark.parametrize(
-    "name", ["running_gram", "paced", "paced_floored", "rownorm", "sinkhorn", "limit_diameter"]
+    "name",
+    ["running_gram", "lean", "paced", "paced_floored", "rownorm", "sinkhorn", "limit_diameter"],
 )
 def test_derivatives_pass_through_injected_hyperparameters(name):
     factory, options = FACTORIES[name]
@@ -234,7 +237,7 @@ def test_a_bad_leaf_is_refused_at_init(name, params, options, error, message):
 
 
 _UNBOUNDED = [
-    *[(name, "learning_rate") for name in ("paced", "hilbert", "rownorm", "sinkhorn")],
+    *[(name, "learning_rate") for name in ("lean", "paced", "hilbert", "rownorm", "sinkhorn")],
     *[("paced", option) for option in ("clip", "relative_eps", "weight_decay")],
     *[("running_gram", option) for option in ("damping", "max_gain")],
     ("rownorm", "eps"),
@@ -280,6 +283,8 @@ _BAD_OPTIONS = [
     ("row_rms", "clip", 0),
     ("paced", "clip", 0),
     ("paced", "carry", None),
+    ("lean", "monitor", 1),
+    ("lean", "weight_decay", -1),
     ("paced_no_carry", "beta", 0.5),
     ("limit_diameter", "max_diameter", -1),
     ("running_gram", "decay", 1),

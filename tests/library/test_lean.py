@@ -76,8 +76,8 @@ def test_spikes_match_float64():
 @pytest.mark.parametrize("share", [0.5, 0.99, 0.9999, 1])
 def test_the_clip_is_safe_and_tight_where_one_direction_cancels(share, platform, dtype):
     """A row's norm after whitening is a small difference of large terms there."""
-    grads = np.tile(with_one_direction(share, 1024), (40, 1, 1))[:, :64]
-    grads[-1, :8] = 30 * ref.unit(
+    grads = np.tile(with_one_direction(share, 1024)[:, :32], (10, 1, 1))
+    grads[-1, :8] = 300 * ref.unit(
         grads[-1, :8] + np.logspace(-2, 1, 8)[:, None] * grads[-1, :8, ::-1]
     )
     with emulation.as_on(platform):
@@ -122,11 +122,19 @@ def test_leading_zero_gradients_use_up_none_of_the_first_refreshes():
     assert ref.error(updates(late)[32], updates(grads)[0]) < 1e-5
 
 
+@pytest.mark.parametrize("every", [2, 4])
+def test_gradients_that_are_zero_at_a_fixed_period_still_refresh_it(every):
+    tx = optax.chain(optax.apply_every(every), hh.lean(0.1, vocab_axis=0))
+    grads = ref.softmax_gradients(130, tokens=64, width=8)
+    state = jax.lax.scan(lambda s, g: tx.update(g, s)[::-1], tx.init(grads[0]), grads)[0]
+    assert state[1].refreshes[0] == 8 + 3 + (8 * every < 31)
+
+
 def test_the_monitor_reports_the_update_that_was_made():
-    grads, tx = ref.softmax_gradients(400)[..., :8], hh.lean(0.1, monitor=True, vocab_axis=0)
-    grads[-1, 300:302] = np.outer([0.1, -0.1], [1, -1] * 4)
+    grads, tx = ref.softmax_gradients(400), hh.lean(0.1, monitor=True, vocab_axis=0)
+    grads[-1, 300:302] = np.outer([0.01, -0.01], [1, -1] * 16)
     state, found = jax.lax.scan(lambda s, g: tx.update(g, s)[::-1], tx.init(grads[0]), grads)
-    seen, limit = hh.read_geometry(state), 8 * 0.1 * 8**0.5
+    seen, limit = hh.read_geometry(state), 8 * 0.1 * 32**0.5
     assert ref.diameter(found[-1]) <= seen["diameter_bound"] < 1.01 * ref.diameter(found[-1])
     assert seen["cut_share"] == np.mean(ref.lengths(found[-1]) > 0.999 * limit) > 0
     assert set(seen) == {"count", "diameter_bound", "cut_share"}

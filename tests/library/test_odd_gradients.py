@@ -1,4 +1,4 @@
-"""Gradients that are not finite, that spike, or that stop, in all four optimizers."""
+"""Gradients that are not finite, that spike, or that stop, in every optimizer."""
 
 import chex
 import jax
@@ -11,7 +11,7 @@ from catalogue import make
 
 import hilbert_head as hh
 
-OPTIMIZERS = ["paced", "paced_no_carry", "paced_floored", "hilbert", "rownorm", "sinkhorn"]
+OPTIMIZERS = ["lean", "paced", "paced_no_carry", "paced_floored", "hilbert", "rownorm", "sinkhorn"]
 each_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
 GRADS = ref.softmax_gradients(320, tokens=288, width=16)
 _COMPILED = {}
@@ -62,7 +62,9 @@ def test_a_bad_gradient_in_one_head_does_not_reach_another():
     assert np.isfinite(found[2]["b"]).all()
 
 
-@pytest.mark.slow(but=r"(-(1|200)-10000.0|-0-1e.30)-paced$|None, None\)-200-10000.0-(?!paced)")
+@pytest.mark.slow(
+    but=r"(-(1|200)-10000.0|-0-1e.30)-(paced|lean)$|None, None\)-200-10000.0-(?!paced)"
+)
 @each_optimizer
 @pytest.mark.parametrize("size", [1e4, 1e8, 1e30])
 @pytest.mark.parametrize("step", [0, 1, 7, 200])
@@ -76,7 +78,7 @@ def test_after_a_spike_updates_are_back_within_50_steps(name, size, step, rows):
     assert np.vdot(found, usual) > 0.8 * np.vdot(usual, usual)
 
 
-@pytest.mark.slow(but="paced$|^(1-0|30-30)-10000.0-(?!paced)")
+@pytest.mark.slow(but="(paced|lean)$|^(1-0|30-30)-10000.0-(?!paced)")
 @each_optimizer
 @pytest.mark.parametrize("size", [1e4, 1e30])
 @pytest.mark.parametrize(("before", "after"), [(1, 0), (0, 1), (30, 30)])
@@ -89,7 +91,7 @@ def test_a_first_spike_stalls_nothing_wherever_zeros_stand_around_it(name, size,
     assert np.vdot(found, usual) > 0.8 * np.linalg.norm(found) * np.linalg.norm(usual)
 
 
-@pytest.mark.slow(but="paced$")
+@pytest.mark.slow(but="(paced|lean)$")
 @each_optimizer
 @pytest.mark.parametrize("size", [5, 20, 100, 900])
 def test_nor_does_a_moderate_spike(name, size):
@@ -106,7 +108,7 @@ def test_with_a_count_that_was_set_by_hand_the_first_step_is_a_first_step(name):
     assert ref.error(found, update(GRADS[0], fresh)[0]) < 0.01  # `rownorm`'s ε follows the count.
 
 
-@pytest.mark.slow(but="paced$|^10000.0-(?!paced)")
+@pytest.mark.slow(but="(paced|lean)$|^10000.0-(?!paced)")
 @each_optimizer
 @pytest.mark.parametrize("rise", [1e2, 1e4, 1e20])
 def test_a_lasting_rise_is_followed(name, rise):

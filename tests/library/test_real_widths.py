@@ -23,6 +23,8 @@ for name in sys.argv[3:] or FACTORIES:
         assert ref.error(step, ref.newton_schulz(np.moveaxis(grad, axis, 0))) < 2e-3
     if name == "paced":
         assert ref.error(step, ref.paced([np.moveaxis(grad, axis, 0)], 0.1)[0]) < 2e-4
+    if name == "lean":
+        assert ref.error(step, *ref.lean([np.moveaxis(grad, axis, 0)], 0.1)) < 1e-3
     if name == "hilbert":
         assert 0.05 < ref.diameter(step) <= 0.1
 """
@@ -31,7 +33,12 @@ for name in sys.argv[3:] or FACTORIES:
 @pytest.mark.slow(but="^1000")
 @pytest.mark.parametrize(
     "case",
-    ["1024 0", "896 1 newton_schulz hilbert", "1000 0 newton_schulz", "2048 1 newton_schulz"],
+    [
+        "1024 0",
+        "896 1 lean newton_schulz hilbert",
+        "1000 0 lean newton_schulz",
+        "2048 1 newton_schulz",
+    ],
 )
 def test_compiles_and_runs(case):
     environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}

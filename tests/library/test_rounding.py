@@ -35,9 +35,9 @@ def spacing(x, dtype):
     return 2.0 ** np.floor(np.log2(np.maximum(np.abs(x), float(info.tiny)))) * float(info.eps)
 
 
-@pytest.mark.slow(but="paced|(rownorm|sinkhorn)-bfloat16")
+@pytest.mark.slow(but="lean|paced|(rownorm|sinkhorn)-bfloat16")
 @each_dtype
-@pytest.mark.parametrize("optimizer", [hh.paced, hh.hilbert, hh.rownorm, hh.sinkhorn])
+@pytest.mark.parametrize("optimizer", [hh.lean, hh.paced, hh.hilbert, hh.rownorm, hh.sinkhorn])
 def test_the_head_lands_on_a_neighbour_and_is_right_on_average(optimizer, dtype):
     tx, head = (
         optimizer(2e-4, **AXIS),
@@ -150,6 +150,13 @@ def test_a_16_bit_head_needs_its_parameters(optimizer, head, grad, options):
     tx = optimizer(1e-5, **options, **AXIS)
     with pytest.raises(ValueError, match=r"16 bits.*update\(grads, state, params\)"):
         tx.update(GRAD.astype(grad), tx.init(HEAD.astype(head)))
+
+
+@each_dtype
+def test_without_large_state_the_gradient_shows_that_the_parameters_are_needed(dtype):
+    tx = hh.lean(1e-5, **AXIS)
+    with pytest.raises(ValueError, match=r"16 bits.*update\(grads, state, params\)"):
+        tx.update(GRAD.astype(dtype), tx.init(HEAD.astype(dtype)))
 
 
 @each_dtype

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import emulation
 import hlo
 import jax
 import jax.numpy as jnp
@@ -37,10 +38,12 @@ def compiled(tx, x):
         if old.shape == (len(x), len(x)):
             for square in (old, new):
                 assert square.sharding.shard_shape(old.shape) == (len(x) // 8, len(x))
-        elif old.ndim:
+        elif x.shape[1] in old.shape:
             spec = [
-                a if n > 1 else None
-                for a, n in zip([*x.sharding.spec, None, None], old.shape, strict=False)
+                a if n == size else None
+                for a, n, size in zip(
+                    [*x.sharding.spec, None, None], old.shape, x.shape, strict=False
+                )
             ]
             wanted = NamedSharding(x.sharding.mesh, P(*spec))
             assert old.sharding.is_equivalent_to(wanted, 2)
@@ -77,6 +80,21 @@ def test_paced_equals_one_device_and_never_gathers(kind, spec):
     assert holds_a_fair_share(compiled(tx, placed[0])[1], placed[0])
 
 
+@pytest.mark.slow(but="both-auto-cuda|hidden-explicit-cpu")
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@every_kind
+@pytest.mark.parametrize("spec", ["vocab", "hidden", "both"])
+def test_lean_equals_float64_and_never_gathers(spec, kind, platform):
+    grads = np.array([np.roll(ref.momentum()[:4090].T, t, axis=t % 2) for t in range(10)])
+    grads[..., 4087:] = np.nan
+    placed = [place(x, kind, SPECS[spec]) for x in grads]
+    tx = emulation.emulated(hh.lean(0.1, vocab_size=4087), platform)
+    found = ref.steps(tx, [{"kernel": x} for x in placed])
+    for update, wanted in zip(found, ref.lean(grads.mT[:, :4087], 0.1), strict=True):
+        assert ref.error(update["kernel"].T[:4087], wanted) < 1e-3
+    assert holds_a_fair_share(compiled(tx, placed[0])[1], placed[0])
+
+
 @pytest.mark.slow(but="cuda-explicit")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_an_accelerators_program_on_a_mesh(kind, accelerator):
@@ -102,8 +120,10 @@ def test_statistics_over_all_rows_cross_devices_and_skip_padding(name, kind, spe
     assert holds_a_fair_share(update, place(x, kind, SPECS[spec]))
 
 
-@pytest.mark.slow(but="paced")
-@pytest.mark.parametrize("name", ["paced", "newton_schulz", "normalize_diameter", "monitor"])
+@pytest.mark.slow(but="paced|lean")
+@pytest.mark.parametrize(
+    "name", ["lean", "paced", "newton_schulz", "normalize_diameter", "monitor"]
+)
 @pytest.mark.parametrize(
     "spec", [P(("a", "b")), P(None, ("a", "b")), P(None, ("b", "a")), P("b", "a")], ids=str
 )
@@ -118,7 +138,7 @@ def test_no_layout_on_auto_axes_makes_the_compiler_gather(name, spec):
 @pytest.mark.slow
 def test_nothing_is_gathered_on_a_pod_of_64_by_4():
     command = [sys.executable, "-m", "benchmarks.pod", "--tokens", "131072", "--width", "1024"]
-    subprocess.run([*command, "paced"], cwd=Path(__file__).parents[2], check=True)
+    subprocess.run([*command, "lean", "paced"], cwd=Path(__file__).parents[2], check=True)
 
 
 @pytest.mark.slow(but="7-explicit|12-auto")
@@ -167,7 +187,7 @@ def test_a_device_needs_a_few_shards_of_memory(kind, spec):
     assert update.memory_analysis().temp_size_in_bytes < 6 * grad["kernel"].nbytes / 8
 
 
-@pytest.mark.slow(but="explicit-(?!separate|diameter|monitor|paced$|paced_no)")
+@pytest.mark.slow(but="explicit-(?!separate|diameter|monitor|paced$|paced_no|lean_)")
 @pytest.mark.parametrize("name", [name for name in FACTORIES if name != "hilbert"])
 @every_kind
 def test_every_piece(name, kind):

@@ -1,5 +1,7 @@
 """State is a stored format."""
 
+import pickle
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -33,13 +35,15 @@ def after_two_steps(tx):
 
 OTHERS = {
     "separating": hh.hilbert(0.1),
+    "lean": hh.lean(0.1),
+    "lean_monitored": hh.lean(0.1, monitor=True),
     "paced": hh.paced(0.1),
     "paced_no_carry": hh.paced(0.1, carry=False),
     "paced_pieces": optax.chain(hh.scale_by_running_gram(), hh.limit_diameter(1e-3)),
 }
 
 
-@pytest.mark.slow(but="paced|rownorm|^hilbert$")
+@pytest.mark.slow(but="lean|paced|rownorm|^hilbert$")
 @pytest.mark.parametrize("name", STATEFUL | OTHERS)
 def test_round_trips_continue_bit_for_bit(name, tmp_path):
     tx = partition((STATEFUL | OTHERS)[name])
@@ -63,12 +67,13 @@ def test_format_1_still_loads(name):
     ref.assert_goes_on(found.T, stored["next"].T)
 
 
-def test_paced_resumes_bit_for_bit_anywhere_between_refreshes():
-    tx = hh.paced(0.1, vocab_axis=0)
-    grads = [jnp.roll(ref.small(40, 8), step, axis=step % 2) for step in range(26)]
+@pytest.mark.parametrize("optimizer", [hh.lean, hh.paced])
+def test_a_job_resumes_bit_for_bit_anywhere_between_refreshes(optimizer):
+    tx = optimizer(0.1, vocab_axis=0)
+    grads = [jnp.roll(ref.small(40, 8), step, axis=step % 2) for step in range(34)]
     unbroken, state = ref.steps(tx, grads), tx.init(grads[0])
     for grad, wanted in zip(grads, unbroken, strict=True):
-        fresh = hh.paced(0.1, vocab_axis=0)
+        fresh = optimizer(0.1, vocab_axis=0)
         state = serialization.from_bytes(fresh.init(grad), serialization.to_bytes(state))
         step, state = jax.jit(tx.update)(grad, state)
         chex.assert_trees_all_equal(step, wanted)
@@ -98,7 +103,7 @@ def test_foreign_state_is_refused():
             tx.update(x, state)
 
 
-@pytest.mark.parametrize("name", ["hilbert", "rownorm", "paced"])
+@pytest.mark.parametrize("name", ["hilbert", "rownorm", "paced", "lean"])
 def test_an_adamw_checkpoint_cannot_slip_in_through_orbax(name, tmp_path):
     tx = partition((STATEFUL | OTHERS)[name])
     with ocp.StandardCheckpointer() as checkpointer:
@@ -106,3 +111,23 @@ def test_an_adamw_checkpoint_cannot_slip_in_through_orbax(name, tmp_path):
         checkpointer.wait_until_finished()
         with pytest.raises(ValueError, match=r"another optimizer|do not match"):
             tx.update(GRAD, checkpointer.restore(tmp_path / "state", tx.init(GRAD)))
+
+
+def lean_job():
+    """A job between two of its later refreshes, in both orientations."""
+    tx = hh.lean_adamw(0.1, monitor=True, head=["a/kernel", "b/weight"])
+    grads = [
+        {"a": {"kernel": x.T}, "b": {"weight": x[::2]}} for x in ref.softmax_gradients(72, 64, 8)
+    ]
+    return tx, grads[:40], grads[40:]
+
+
+def test_a_stored_lean_state_opens_and_gives_the_same_updates():
+    stored = pickle.loads((ref.DATA / "lean_state.pickle").read_bytes())
+    (tx, _, grads), state = lean_job(), stored["state"]
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, tx.init(grads[0]))
+    # A pickle and a Keras file go by the order of the fields, and a checkpoint by their names.
+    assert hh.LeanState._fields == stored["fields"]
+    for grad in grads:
+        update, state = jax.jit(tx.update)(grad, state, grad)
+    assert max(jax.tree.leaves(jax.tree.map(ref.error, update, stored["last update"]))) < 1e-4

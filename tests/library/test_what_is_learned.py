@@ -11,6 +11,7 @@ from catalogue import make
 import hilbert_head as hh
 
 OURS = {
+    "lean": hh.lean(3e-3),
     "paced": hh.paced(3e-3),
     "no carry": hh.paced(3e-3, carry=False),
     "rownorm": hh.rownorm(3e-3),
@@ -22,10 +23,11 @@ SUMMED, MEAN = (20, 32, 2048, False), (20, 2048, 8, True)
 EXTREME = [(100, 32, 2048, False), (100, 4, 2048, False), (20, 2048, 1, True)]
 
 
-@pytest.mark.slow(but="^paced-.(20|100, 32)|hilbert")
+@pytest.mark.slow(but="^paced-.(20|100, 32)|^lean-.20, 32|hilbert")
 @pytest.mark.parametrize(
     ("name", "batches"),
-    [(name, SUMMED) for name in OURS] + [("paced", x) for x in (MEAN, *EXTREME)],
+    [(name, SUMMED) for name in OURS]
+    + [(name, x) for name in ("lean", "paced") for x in (MEAN, *EXTREME)],
     ids=str,
 )
 def test_a_large_gradient_that_recurs_keeps_its_weight(name, batches):
@@ -40,14 +42,24 @@ def test_a_large_gradient_that_recurs_keeps_its_weight(name, batches):
     ids=str,
 )
 def test_in_distillation_the_tail_learns(case):
-    found, adam = (toys.tail_error(tx(1e-3), **case) for tx in (hh.paced, optax.adam))
-    assert found < 1.5 * adam
+    *found, adam = (toys.tail_error(tx(1e-3), **case) for tx in (hh.lean, hh.paced, optax.adam))
+    assert max(found) < 1.5 * adam
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rate", [1e-3, 1e-2, 1e-1])
+def test_under_other_losses_lean_does_about_as_well_as_adam(rate):
+    for excess in (toys.with_label_smoothing, toys.with_a_sampled_softmax):
+        assert excess(hh.lean(rate)) < 1.2 * excess(optax.adam(rate))
+    (found, _), (adam, _) = (toys.by_policy_gradient(x(rate)) for x in (hh.lean, optax.adam))
+    assert found > 0.98 * adam
 
 
 @pytest.mark.parametrize("smoothing", [0, 0.1])
 def test_under_hard_labels_absent_tokens_are_still_spared(smoothing):
-    found, adam = (toys.fall_of_absent_tokens(x(1e-3), smoothing) for x in (hh.paced, optax.adam))
-    assert 0 < found < adam / 3
+    optimizers = hh.lean, hh.paced, optax.adam
+    *found, adam = (toys.fall_of_absent_tokens(x(1e-3), smoothing) for x in optimizers)
+    assert all(0 < x < adam / 3 for x in found)
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -65,9 +77,10 @@ def test_a_sample_of_a_large_vocabulary_tells_hard_labels_from_soft_ones(labels,
 @pytest.mark.slow(but="^paced|1000.0-rows0")
 @pytest.mark.parametrize("rows", [[3], [3, 40, 200]])
 @pytest.mark.parametrize("size", [1e3, 1e6])
-@pytest.mark.parametrize("name", ["paced", "paced_no_carry", "rownorm"])
+@pytest.mark.parametrize("name", ["lean", "paced", "paced_no_carry", "rownorm"])
 def test_rows_that_are_always_large_do_not_slow_the_others(name, size, rows):
-    tx, grads = make(name, vocab_axis=0, center=False), ref.softmax_gradients(60)
+    tx = make(name, vocab_axis=0, **{} if name == "lean" else {"center": False})
+    grads = ref.softmax_gradients(60)
     loud = grads.copy()
     loud[:, rows] = size * ref.rms(grads) * ref.gaussian(60, len(rows), 32)
     run = jax.jit(lambda x: jax.lax.scan(lambda s, g: tx.update(g, s)[::-1], tx.init(x[0]), x)[1])

@@ -223,7 +223,7 @@ def test_adding_tokens():
     assert ref.error(grown[:, HEAD.shape[1] :].T, [ref.wide(HEAD).mean(1)] * 7) < 1e-4
     params = nested(MODEL | {"lm_head/kernel": grown, "embed/embedding": grown.T})
     state = tx.update(params, recipe.grow(tx, state, params), params)[1]
-    assert optax.tree.get(state, "PacedState").count == 2
+    assert optax.tree.get(state, "LeanState").count == 2
 
 
 def test_the_sharded_example():
