@@ -47,14 +47,29 @@ def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run the cases marked as slow too")
 
 
-def is_quick(item):
+def exceptions(item):
+    """The pattern of each of a case's `slow` marks, and whether that spares the case."""
     case = item.name.partition("[")[2].removesuffix("]")
-    return all(
-        re.search(mark.kwargs.get("but", "(?!)"), case) for mark in item.iter_markers("slow")
-    )
+    patterns = (mark.kwargs.get("but") for mark in item.iter_markers("slow"))
+    return {x: x is not None and bool(re.search(x, case)) for x in patterns}
 
 
+def is_quick(item):
+    return all(exceptions(item).values())
+
+
+def check_exceptions(items):
+    """A pattern that matches no case would drop its test from `make test` in silence."""
+    found = [(x.nodeid.partition("[")[0], *pair) for x in items for pair in exceptions(x).items()]
+    unused = {(test, but) for test, but, _ in found if but}
+    if unused := unused - {(test, but) for test, but, matches in found if matches}:
+        raise pytest.UsageError(f"slow(but=...) matches no case in: {sorted(unused)}")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-k` removes any cases.
 def pytest_collection_modifyitems(config, items):
+    if not any("[" in arg for arg in config.args):
+        check_exceptions(items)
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
         items[:] = filter(is_quick, items)

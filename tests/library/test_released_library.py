@@ -1,6 +1,6 @@
 """Every release's calls and stored state still work, and training goes on without a jump.
 
-The rules may improve, so the updates need not be the same.
+Where a rule has not changed since a release, its next update must be the same too.
 """
 
 import json
@@ -26,6 +26,7 @@ CASES = [
     for path, interface in INTERFACES.items()
     for i, case in enumerate(interface["cases"])
 ]
+SAME_RULE_SINCE = {"paced": 4, "hilbert": 4, "rownorm": 4}
 # Release 4 has release 3's layouts, so `make test` leaves it to `make test-all`.
 RELEASES = [
     pytest.param(path, id=path.name, marks=[pytest.mark.slow] if path.name == "4" else [])
@@ -75,7 +76,7 @@ def assert_one_step_later(found, released):
     np.testing.assert_array_equal(*([count for _, count in x] for x in counts))
 
 
-@pytest.mark.slow(but="^3")
+@pytest.mark.slow(but="^4")
 @pytest.mark.parametrize(("release", "index", "name", "options"), CASES)
 def test_state_opens_and_continues(release, index, name, options):
     tx, params = freeze.transformation(name, options), freeze.heads(options, 9)
@@ -83,9 +84,11 @@ def test_state_opens_and_continues(release, index, name, options):
     update, after = tx.update(freeze.heads(options, 2), state, params)
     for key, found in update.items():
         tokens = options.get("vocab_size")
-        ref.assert_goes_on(
-            *(x.T[:tokens] if key == "kernel" else x for x in (found, expected[key]))
-        )
+        pair = (x.T[:tokens] if key == "kernel" else x for x in (found, expected[key]))
+        if int(release.name) < SAME_RULE_SINCE.get(name, 1):
+            ref.assert_goes_on(*pair)
+        else:  # `paced`'s floor has been refined since, which moves these updates by 0.5%.
+            assert ref.error(*pair) < ref.limit(0.01 if name == "paced" else 1e-4)
     assert_one_step_later(after, wanted)
 
 
