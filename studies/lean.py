@@ -34,7 +34,7 @@ _ABLATIONS: dict[str, tuple[Any, str, Any, tuple[str, ...]]] = {
     "Two directions": (directions, "RANK", 2, ("head-gpt2-german",)),
     "Eight directions": (directions, "RANK", 8, ("head-gpt2-german", "code")),
     "A refresh every 8 steps": (lean, "_EVERY", 8, ("code",)),
-    "A clip of 4": (lean, "CLIP", 4.0, ("code",)),
+    "A clip of 4": (lean, "CLIP", 4.0, ("code", "prose", "added-tokens")),
 }
 
 
