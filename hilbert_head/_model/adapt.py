@@ -193,7 +193,7 @@ def _from_adam(
         nu, count = jnp.asarray(old[second[0]]), old[f"{state}count"]
         _check_not_adamax(second[0], jnp.asarray(old[f"{state}mu{rest}"]), nu)
         square, columns = _beside(path, "preconditioner"), _beside(path, "columns")
-        if not (width := len(new.get(square, new.get(columns, ())))):
+        if not (width := len(new[square] if square in new else new.get(columns, ()))):
             _fail(f"The new state has {path}, but is not lean's or paced's.")
         hidden_axis = 1 if new[path].shape[1] == 1 else 0
         shape = tuple(width if i == hidden_axis else n for i, n in enumerate(new[path].shape))
