@@ -35,7 +35,7 @@ NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in _SLOW)) for name
 _EMULATED = [
     pytest.param(
         name,
-        marks=[pytest.mark.as_on(platform), pytest.mark.slow(but="(paced|lean) as on cuda")],
+        marks=[pytest.mark.as_on(platform), pytest.mark.slow(but="paced as on cuda")],
         id=f"{name} as on {platform}",
     )
     for name, platform in [

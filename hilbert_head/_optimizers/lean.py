@@ -161,9 +161,8 @@ class _Lean(Rule[LeanState]):
         along, norms = along * by_rms.gain, norms * by_rms.gain
 
         first = rows.entries(along)[0]
-        boost, state = _boost(
-            first, by_rms.counted * scale * by_rms.gain * reciprocal(norms), state
-        )
+        floored = by_rms.counted * scale * by_rms.gain * reciprocal(norms)
+        boost, state = _boost(first, floored, state)
         velocity = _BETA * state.velocity + (1 - _BETA) * along
         velocity = jnp.where(by_rms.finite, velocity, state.velocity)
         is_first = rows.per_column(jnp.arange(len(state.basis)) == 0)
