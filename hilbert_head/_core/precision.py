@@ -145,10 +145,8 @@ def corrected_norms(norms: Array, along: Array, correction: Array, rows: Rows) -
     to their size before they cancel. It covers `thin`, with sums that a tensor core truncates, a Q
     that is orthonormal only to rounding, and the rounding of the row itself.
     """
-    error, pairs = (
-        2.0**-14 + rows.width * 2.0**-25,
-        zip(*map(rows.entries, (along, correction)), strict=True),
-    )
+    error = 2.0**-14 + rows.width * 2.0**-25
+    pairs = zip(rows.entries(along), rows.entries(correction), strict=True)
     added = sum(change * (2 * part + (1 + 2 * error) * change) for part, change in pairs)
     return safe_sqrt((1 + 2 * error) * norms**2 + added)
 

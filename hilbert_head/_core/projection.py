@@ -69,6 +69,8 @@ def _sum_of_squares(head: Array, factors: Array, axis: int) -> Array:
 def _norms(head: Array, gains: Array, axis: int) -> Array:
     """Squares need twice a number's range, so they are summed once scaled up and once down."""
     info = jnp.finfo(gains.dtype)
+    # In float32 the first sum overflows at a norm of 2²⁸. The second sees entries from 2¹³ on, so
+    # what it loses from there is negligible.
     up, down = (2.0 ** (info.maxexp * n // 128) for n in (36, -76))
     small, large = (_sum_of_squares(head, gains * x, axis) for x in (up, down))
     norms = jnp.where(jnp.isfinite(small), jnp.sqrt(small) / up, jnp.sqrt(large) / down)
