@@ -42,7 +42,15 @@ def projected(head: Array, vectors: Array, scale: Array, rows: Rows) -> Array:
 
 def combined(head: Array, weights: Array, rows: Rows) -> Array:
     """(k, d): the sum of the head's rows under each of the k weights that every row has."""
-    return precision.thin(jnp.moveaxis(weights, rows.axis, 1), rows.mask(head), rows.axis)
+
+    def by_sums() -> Array:
+        return jnp.stack([rows.sum(head * x).ravel() for x in rows.entries(weights)])
+
+    def by_matmul() -> Array:
+        return precision.thin(jnp.moveaxis(weights, rows.axis, 1), rows.mask(head), rows.axis)
+
+    # Padding may hold NaNs, so it must be masked. For a matmul, a GPU would store the masked head.
+    return lax.platform_dependent(cuda=by_sums if rows.padded else by_matmul, default=by_matmul)
 
 
 def column_squares(head: Array, weights: Array, rows: Rows) -> Array:
