@@ -17,6 +17,7 @@ import jax
 
 from hilbert_head.cli.files import InputError, cache_folder
 from studies import lean, recheck
+from studies.fine_tuning import earlier
 from studies.fine_tuning import figure as fine_tuning_figure
 from studies.fine_tuning import protocol as fine_tuning_protocol
 from studies.fine_tuning import tables as fine_tuning
@@ -41,20 +42,25 @@ _PRETRAINING = {
 }
 _FINE_TUNING: dict[str, Callable[[Runner], None]] = {
     **{x: functools.partial(fine_tuning.setting, name=x) for x in fine_tuning_protocol.SETTINGS},
-    "against-default": fine_tuning.against_default,
-    "against-tuned": fine_tuning.against_tuned,
+    "fine-tuning": fine_tuning.summary,
+    "targets": fine_tuning.targets,
+    "turns": fine_tuning.turns,
+    "starts": fine_tuning.starts,
     "epsilon": fine_tuning.epsilon,
-    "forms": fine_tuning.forms,
-    "cut-vocabulary": fine_tuning.cut_vocabulary,
     "fine-tuning-figure": fine_tuning_figure.draw,
 }
 PARTS: dict[str, Callable[[Runner], None]] = _FINE_TUNING | {
     name: lambda runner, part=part: part(Study(runner)) for name, part in _PRETRAINING.items()
 }
-PARTS |= {"recheck-fine-tuning": recheck.fine_tuning, "recheck-pretraining": recheck.pretraining}
 PARTS |= {
-    "lean-fine-tuning": lean.fine_tuning,
-    "lean-added-tokens": lean.added_tokens,
+    "against-default": earlier.against_default,
+    "against-tuned": earlier.against_tuned,
+    "cut-vocabulary": earlier.cut_vocabulary,
+    "lean-fine-tuning": earlier.lean,
+    "recheck-fine-tuning": earlier.rechecked,
+}
+PARTS |= {
+    "recheck-pretraining": recheck.pretraining,
     "lean-bfloat16": lean.bfloat16,
     "lean-pretraining": lean.pretraining,
     "lean-ablations": lean.ablations,

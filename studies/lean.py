@@ -14,16 +14,12 @@ import numpy as np
 from hilbert_head._optimizers import lean
 from hilbert_head._pieces import directions
 from studies import report
-from studies.fine_tuning import curves, protocol, study, tables
-from studies.fine_tuning.protocol import ADAMW, FROZEN, LEAN, Arm, Setting
+from studies.fine_tuning import protocol, study
+from studies.fine_tuning.protocol import FROZEN, LEAN, Arm, Setting
 from studies.pretraining.study import Study
 from studies.runner import Record, Runner
 
 _FILE = "lean"
-FINE_TUNING = (
-    *("added-tokens", "head-chinese", "lora-german", "head-70m-finnish"),
-    *("head-gpt2-german", "head-smol-finnish", "lora-gpt2-finnish"),
-)
 _PRETRAINING = "batch-1k", "batch-4k", "batch-16k", "batch-64k", "code", "tied", "prose", "long"
 # Each change, and the settings on which it is tried.
 _ABLATIONS: dict[str, tuple[Any, str, Any, tuple[str, ...]]] = {
@@ -38,57 +34,8 @@ _ABLATIONS: dict[str, tuple[Any, str, Any, tuple[str, ...]]] = {
 }
 
 
-def _runs(runner: Runner, setting: Setting, arm: Arm, file: str = _FILE) -> list[Record]:
-    return [study.record(runner, setting, arm, seed, file) for seed in protocol.REPORT_SEEDS]
-
-
-def _rivals(runner: Runner, name: str) -> list[Arm]:
-    """All that the fine-tuning study has, or if it cut the vocabulary, a few of them."""
-    setting = protocol.SETTINGS[name]
-    by_title, _ = study.results(dataclasses.replace(runner, stored=True), setting)
-    if not setting.vocabulary:
-        return [x for curve in by_title.values() for x in curve if x.head not in protocol.OURS]
-    tuned = by_title["Tuned AdamW"][0]
-    return [ADAMW, *(tuned.at(0, -1) if setting.trained == "lora" else [tuned])]
-
-
-def fine_tuning(runner: Runner, names: tuple[str, ...] = FINE_TUNING) -> None:
-    def row(name: str) -> list[object]:
-        setting, rivals = protocol.SETTINGS[name]._replace(vocabulary=0), _rivals(runner, name)
-        results = study.reported(runner, setting, rivals) | {LEAN: _runs(runner, setting, LEAN)}
-        seeds = tables.points(results, [LEAN, *rivals])
-        if setting.trained == "head":  # A frozen head changes nothing there.
-            seeds = np.pad(seeds, ((0, 0), (0, 1), (0, 0)))
-        changes = (report.values(results[x], "log_odds").max() for x in (LEAN, ADAMW))
-        return [
-            *(tables.means(results, x) for x in (ADAMW, LEAN)),
-            report.with_interval(np.array([curves.lead(x[0], x[1:]) for x in seeds])),
-            "{:.2f}, {:.2f}".format(*changes),
-        ]
-
-    def title(name: str) -> str:
-        return tables.title(protocol.SETTINGS[name]._replace(vocabulary=0)).replace("†", "")
-
-    header = ["Setting", "Default AdamW", "`lean`", "Lead over the rivals' curve"]
-    rows = ((title(x), functools.partial(row, x)) for x in names)
-    report.print_rows([*header, "Largest change of log-odds, ours and AdamW's"], rows)
-
-
-def added_tokens(runner: Runner) -> None:
-    def row(arm: Arm, file: str) -> list[object]:
-        runs = _runs(runner, protocol.SETTINGS["added-tokens"], arm, file)
-        loss, forgetting, before, after = (
-            report.values(runs, key) for key in ("loss", "forgetting", "added_before", "added")
-        )
-        return list(map(report.with_interval, (loss, after - before, forgetting)))
-
-    arms = {
-        "Default AdamW": (ADAMW, "fine_tuning"),
-        "`lean`": (LEAN, _FILE),
-        "`lean`, in half the steps": (LEAN._replace(length=0.5), _FILE),
-    }
-    rows = ((title, functools.partial(row, *x)) for title, x in arms.items())
-    report.print_rows(["Added tokens", "Loss", "Loss on those tokens", "Forgetting"], rows)
+def _runs(runner: Runner, setting: Setting, arm: Arm) -> list[Record]:
+    return [study.record(runner, setting, arm, seed, _FILE) for seed in protocol.REPORT_SEEDS]
 
 
 def bfloat16(runner: Runner) -> None:
@@ -144,7 +91,7 @@ def _changed(module: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def ablations(runner: Runner) -> None:
-    """On the tuning seed, and with the vocabulary cut where the setting has that."""
+    """On the tuning seed."""
 
     def figures(name: str, file: str) -> str:
         if name not in protocol.SETTINGS:
@@ -154,7 +101,7 @@ def ablations(runner: Runner) -> None:
 
     def row(module: Any, constant: str, value: Any, name: str) -> list[object]:
         label = f"{constant.strip('_').lower()}-{getattr(value, '__name__', value)}"
-        as_it_is = figures(name, _FILE)
+        as_it_is = figures(name, study.FILE if name in protocol.SETTINGS else _FILE)
         with _changed(module, constant, value):
             return [name, as_it_is, figures(name, f"lean_ablations/{label}")]
 

@@ -1,4 +1,4 @@
-"""The study's figure: the new text's loss against forgetting, as the head's learning rate rises."""
+"""The study's figure: the new text's loss against forgetting, for each optimizer."""
 
 import contextlib
 
@@ -9,9 +9,9 @@ from studies.fine_tuning import protocol, study, tables
 from studies.runner import MissingRunError, Runner
 
 _STYLES = {
-    "`paced`": ("#0072B2", "o-"),
-    "`carry=False`": ("#56B4E9", "v-"),
-    "Default AdamW": ("#E69F00", "s-"),
+    "`lean`": ("#0072B2", "o"),
+    "`paced`": ("#56B4E9", "v"),
+    "Default AdamW": ("#E69F00", "s"),
     "Tuned AdamW": ("#D55E00", "s-"),
     "Tuned AdamW, rounded stochastically": ("#009E73", "D-"),
     "Adafactor": ("#CC79A7", "^-"),
@@ -36,9 +36,7 @@ def draw(runner: Runner) -> None:
             loss, forgetting = tables.points(results, arms).mean(axis=0).T
             (line,) = axes.plot(forgetting, loss, style, color=color, ms=4, lw=1)
             handles[name.replace("`", "")] = line
-            if name in ("`paced`", "Default AdamW"):
-                axes.plot(forgetting[0], loss[0], "o", color=color, ms=10, mfc="none")
-    figure.supxlabel("Forgetting, nats. A ring marks the body's learning rate.", size=10)
+    figure.supxlabel("Forgetting, nats", size=10)
     figure.supylabel("Change of the loss on the new text, nats", size=10)
     figure.legend(handles.values(), handles, loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(FIGURES / "fine-tuning.png", dpi=100)

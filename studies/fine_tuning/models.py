@@ -88,7 +88,8 @@ def new_adapters(params: Params, seed: int) -> list[Params]:
         down = rng.uniform(-1, 1, (inputs, _RANK)) / inputs**0.5
         return {"lora_a": jnp.asarray(down, jnp.float32), "lora_b": jnp.zeros((_RANK, outputs))}
 
-    return [{"qkv": pair(*x["qkv"]["kernel"].shape)} for x in params["layers"]]
+    names = ["qkv"] if "qkv" in params["layers"][0] else ["q", "v"]
+    return [{name: pair(*x[name]["kernel"].shape) for name in names} for x in params["layers"]]
 
 
 def _norm(layer: Params, x: Array) -> Array:

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 import hilbert_head as hh
 from studies.fine_tuning.models import Params
+from studies.fine_tuning.protocol import LEAN, PACED
 
 Optimizer = optax.GradientTransformation
 
@@ -35,24 +36,12 @@ def _rounding_adamw(rate: optax.Schedule, **options: Any) -> Optimizer:
     return Optimizer(lambda params: adamw.init(wide(params)), update)
 
 
-def _unwhitened(rate: optax.Schedule, width: float) -> Optimizer:
-    """`paced` from its pieces, without `scale_by_running_gram`."""
-    return optax.chain(
-        hh.scale_by_row_rms(clip=None, fisher=True),
-        optax.scale(0.87),
-        hh.limit_diameter(2, beta=0.4),
-        hh.center_rows(),
-        optax.scale_by_learning_rate(lambda step: width**0.5 * rate(step)),
-    )
-
-
 _PARTITIONED: dict[str, Callable[..., Optimizer]] = {
     "adamw": optax.adamw,
     "rounding-adamw": _rounding_adamw,
     # Without the weights' scale as a factor, its learning rate means about what AdamW's does.
     "adafactor": functools.partial(optax.adafactor, multiply_by_parameter_scale=False),
     "frozen": lambda _: optax.set_to_zero(),
-    "unwhitened": _unwhitened,
 }
 
 
@@ -75,10 +64,9 @@ def build(head: str, layer: str, peak: float, steps: int, options: dict[str, Any
     tied = "embed/embedding" if layer == "embed" else None
     if head in _PARTITIONED:
         tx = optax.partition({"head": _PARTITIONED[head](of_head, **options), "body": body}, labels)
-    elif head == "lean":  # It has the body's learning rate.
+    elif head == LEAN.head:  # It has the body's learning rate.
         tx = hh.lean_adamw(of_body, head=tied)
     else:
-        tx = hh.with_paced_head(
-            body, of_head, weight_decay=1e-4, head=tied, carry=head == "line", **options
-        )
+        assert head == PACED.head, head
+        tx = hh.with_paced_head(body, of_head, weight_decay=1e-4, head=tied)
     return optax.chain(optax.clip_by_global_norm(1.0), tx)

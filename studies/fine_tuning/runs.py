@@ -1,6 +1,7 @@
 """One fine-tuning run of a pretrained model."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,40 +16,93 @@ from studies.fine_tuning.protocol import CONTEXT, EVAL_TOKENS, SEQUENCES, Arm, S
 
 Plan = tuple[str, str, float, int]  # The arguments of `optimizers.build` that are not traced.
 _WATCHED = 8  # The change of the log-odds is measured at one position in this many.
+_PADDED = 32  # Logits are computed for a multiple of this many positions, to compile few programs.
 
 
-class Batches(NamedTuple):
-    """`inputs` are tokens, or the hidden states where only an untied head is trained."""
+class Batch(NamedTuple):
+    """A step's sequences, and the positions in them that count in the loss.
+
+    Attributes:
+        inputs: Tokens, or the hidden states where only an untied head is trained.
+        positions: Indices into the flattened inputs.
+        targets: The token that follows each of those positions.
+        counts: False where a position is only padding.
+    """
 
     inputs: np.ndarray
+    positions: np.ndarray
     targets: np.ndarray
+    counts: np.ndarray
+
+
+class Scores(NamedTuple):
+    """A value for each position that counts. In a chat the last token is the end marker."""
+
+    targets: np.ndarray
+    losses: np.ndarray
+    last_is_likeliest: np.ndarray
 
 
 class Job(NamedTuple):
-    """What the runs of one setting and seed share. `before` has the losses on `held_out`."""
+    """What the runs of one setting and seed share. `before` has the scores on `held_out`."""
 
     shape: Shape
     params: Params
-    train: Batches
-    held_out: list[Batches]  # The new text, and the old one.
-    before: list[np.ndarray]
+    train: list[Batch]
+    held_out: list[list[Batch]]  # The new text, and the old one.
+    turn_ends: list[Batch]  # Empty, except in a chat.
+    before: list[Scores]
 
 
-def _losses(shape: Shape, params: Params, batch: Batches) -> tuple[Array, Array]:
-    """Each token's loss, and its hidden state."""
+def _batch(tokens: np.ndarray, counts: np.ndarray) -> Batch:
+    """`counts` says of each token whether predicting it counts."""
+    counts = counts[:, 1:].ravel()
+    size = max(1, -(-counts.sum() // _PADDED)) * _PADDED
+    kept = np.argsort(~counts, kind="stable")[:size]
+    return Batch(tokens[:, :-1], kept, tokens[:, 1:].ravel()[kept], counts[kept])
+
+
+def _hidden(shape: Shape, params: Params, batch: Batch) -> Array:
     hidden = batch.inputs if batch.inputs.ndim == 3 else models.hidden(shape, params, batch.inputs)
-    hidden = hidden.reshape(-1, hidden.shape[-1])
-    logits = hidden @ models.head_of(params).astype(jnp.float32).T
-    return optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets.ravel()), hidden
+    return jnp.reshape(hidden, (-1, hidden.shape[-1]))
 
 
-_jitted_losses = jax.jit(_losses, static_argnums=0)
-_jitted_hidden = jax.jit(models.hidden, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0)
+def _scores(shape: Shape, params: Params, batch: Batch) -> tuple[Array, Array]:
+    head = models.head_of(params).astype(jnp.float32)
+    logits = _hidden(shape, params, batch)[batch.positions] @ head.T
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets)
+    return losses, logits[:, -1] >= logits.max(1)
 
 
-def _evaluate(shape: Shape, params: Params, batches: Batches) -> np.ndarray:
-    each = (_jitted_losses(shape, params, Batches(*x))[0] for x in zip(*batches, strict=True))
-    return np.concatenate(list(each), dtype=np.float64)
+def _evaluate(shape: Shape, params: Params, batches: list[Batch]) -> Scores:
+    each = [
+        [np.asarray(y)[x.counts] for y in (x.targets, *_scores(shape, params, x))] for x in batches
+    ]
+    targets, losses, likeliest = map(np.concatenate, zip(*each, strict=True))
+    return Scores(targets, losses.astype(np.float64), likeliest)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _gradient(shape: Shape, frozen: Params, trained: Params, batch: Batch) -> tuple[Params, Array]:
+    """The mean loss's gradient, and the hidden states that are watched.
+
+    The softmax's part is written out, since on a CPU `jax.grad` takes 1.7 times as long over it.
+    """
+
+    def factors(trained: Params) -> tuple[tuple[Array, Array], Array]:
+        hidden = _hidden(shape, frozen | trained, batch)
+        head = models.head_of(trained).astype(jnp.float32)
+        return (head, hidden[batch.positions]), hidden[_WATCHED - 1 :: _WATCHED]
+
+    (head, hidden), backward, watched = jax.vjp(factors, trained, has_aux=True)
+    logits = hidden @ head.T
+    odds = jnp.exp(logits - logits.max(1, keepdims=True))
+    weights = (batch.counts / jnp.maximum(batch.counts.sum(), 1))[:, None]
+    shares = weights / odds.sum(1, keepdims=True)
+    of_head = (odds.T @ (shares * hidden)).at[batch.targets].add(-weights * hidden)
+    of_hidden = shares * (odds @ head) - weights * head[batch.targets]
+    return backward((of_head, of_hidden))[0], watched
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -56,66 +110,57 @@ def _init(plan: Plan, options: dict[str, float], trained: Params) -> Any:
     return optimizers.build(*plan, options).init(trained)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames=("trained", "state"))
-def _step(
-    shape: Shape,
+@functools.partial(jax.jit, static_argnums=0, donate_argnames=("trained", "state"))
+def _update(
     plan: Plan,
     options: dict[str, float],
-    frozen: Params,
-    batch: Batches,
+    grads: Params,
+    watched: Array,
     trained: Params,
     state: Any,
 ) -> tuple[Params, Any, Array]:
     """The new weights and state, and the most that the head's update changed a log-odds."""
-
-    def loss(trained: Params) -> tuple[Array, Array]:
-        losses, hidden = _losses(shape, frozen | trained, batch)
-        return losses.mean(), hidden
-
-    grads, hidden = jax.grad(loss, has_aux=True)(trained)
     updates, state = optimizers.build(*plan, options).update(grads, state, trained)
-    changes = models.head_of(updates).astype(jnp.float32) @ hidden[_WATCHED - 1 :: _WATCHED].T
+    changes = models.head_of(updates).astype(jnp.float32) @ watched.T
     return optax.apply_updates(trained, updates), state, jnp.ptp(changes, axis=0).max()
 
 
-def _with_tables(params: Params, change: Any) -> Params:
-    return params | {x: jax.tree.map(change, params[x]) for x in {"embed", "lm_head"} & {*params}}
+def _with_added_rows(params: Params, spellings: Sequence[Sequence[int]], start: str) -> Params:
+    def grown(table: Array) -> Array:
+        if start == "mean":
+            return jnp.vstack([table, *[table.mean(0)] * len(spellings)])
+        return jnp.vstack([table, *(table[np.array(x)].mean(0) for x in spellings)])
 
-
-def _with_vocabulary_cut(
-    params: Params, parts: list[np.ndarray], size: int
-) -> tuple[Params, list[np.ndarray]]:
-    """Keeps the tokens that the run meets, and fills up with the lowest ids, which are common."""
-    used = np.isin(np.arange(len(models.head_of(params))), np.concatenate(parts, axis=None))
-    assert used.sum() <= size
-    assert max(map(np.max, parts)) < len(used), "Added tokens need the whole vocabulary."
-    kept = np.sort(np.argsort(~used, kind="stable")[:size])
-    return _with_tables(params, lambda x: x[kept]), [np.searchsorted(kept, x) for x in parts]
+    return params | {x: jax.tree.map(grown, params[x]) for x in {"embed", "lm_head"} & {*params}}
 
 
 @functools.lru_cache(1)
 def _job(setting: Setting, seed: int) -> Job:
     model, half = protocol.MODELS[setting.model], int(not protocol.is_tuning(seed))
     shape, params = models.load(model)
-    new = texts.load(setting.text, model, CONTEXT, setting.added, len(models.head_of(params)))
-    held_out = (
-        x.sample(half, EVAL_TOKENS, seed) for x in (new, texts.load("News", model, CONTEXT))
-    )
-    tokens = [new.batches(seed, setting.steps, SEQUENCES)]
-    tokens += [x.reshape(-1, SEQUENCES, CONTEXT + 1) for x in held_out]
-    if setting.vocabulary:
-        params, tokens = _with_vocabulary_cut(params, tokens, setting.vocabulary)
-    # An added token's rows start at the mean row.
-    params = _with_tables(params, lambda x: jnp.vstack([x, *[x.mean(0)] * setting.added]))
+    first = len(models.head_of(params))
+    text = texts.load(setting.text, model, CONTEXT, setting.added, first)
+    params = _with_added_rows(params, text.spellings, setting.start)
     params = optax.tree.cast(params, setting.dtype)
-    parts = [Batches(x[..., :-1], x[..., 1:]) for x in tokens]
+    new, old = (
+        x.sample(half, EVAL_TOKENS, seed).reshape(-1, SEQUENCES, CONTEXT + 1)
+        for x in (text, texts.load("News", model, CONTEXT))
+    )
+
+    def batches(tokens: np.ndarray, masked: bool) -> list[Batch]:
+        counts = texts.in_replies(tokens, first) if masked else np.ones_like(tokens, bool)
+        return list(map(_batch, tokens, counts))
+
+    train = text.batches(seed, setting.steps, SEQUENCES)
+    parts = [batches(train, setting.is_chat), batches(new, setting.is_chat), batches(old, False)]
+    checked = new[: protocol.CHECKED_BATCHES * setting.is_chat]
+    ends = texts.in_replies(checked, first) & (checked == first + setting.added - 1)
     if setting.trained == "head":
-        hidden = (
-            np.stack([_jitted_hidden(shape, params, x) for x in part.inputs]) for part in parts
-        )
-        parts = [part._replace(inputs=x) for part, x in zip(parts, hidden, strict=True)]
+        hidden = functools.partial(jax.jit(models.hidden, static_argnums=0), shape, params)
+        parts = [[x._replace(inputs=hidden(x.inputs)) for x in part] for part in parts]
         params = {"lm_head": {"weight": models.head_of(params)}}
-    return Job(shape, params, parts[0], parts[1:], [_evaluate(shape, params, x) for x in parts[1:]])
+    before = [_evaluate(shape, params, x) for x in parts[1:]]
+    return Job(shape, params, parts[0], parts[1:], list(map(_batch, checked, ends)), before)
 
 
 def _trained(setting: Setting, params: Params, seed: int) -> Params:
@@ -126,28 +171,45 @@ def _trained(setting: Setting, params: Params, seed: int) -> Params:
     return jax.tree.map(jnp.copy, trained)
 
 
-def fine_tune(setting: Setting, arm: Arm, seed: int) -> dict[str, float]:
-    """The change of the held-out loss on the new text, and on the old one, which is forgetting."""
+def _figures(setting: Setting, job: Job, params: Params) -> dict[str, float]:
+    new, old = (_evaluate(job.shape, params, part) for part in job.held_out)
+    new_before, old_before = (x.losses for x in job.before)
+    found = {
+        "before": new_before.mean(),
+        "old_before": old_before.mean(),
+        "loss": (new.losses - new_before).mean(),
+        "forgetting": (old.losses - old_before).mean(),
+    }
+    added = new.targets >= len(models.head_of(params)) - setting.added
+    if setting.added:
+        found |= {"added_before": new_before[added].mean(), "added": new.losses[added].mean()}
+    if setting.is_chat:  # The end marker is the only added token that counts.
+        ends = new.last_is_likeliest
+        found |= {"ends": ends[added].mean(), "ends_early": ends[~added].mean()}
+    return found
+
+
+def fine_tune(setting: Setting, arm: Arm, seed: int) -> dict[str, Any]:
+    """The change of the held-out loss on the new text, and on the old one, which is forgetting.
+
+    In a chat, "reliable_at" is the step at which the model first ends its turns reliably, or None.
+    """
     job, steps = _job(setting, seed), round(arm.length * setting.steps)
     plan = arm.head, models.head_layer(job.params), setting.rate, steps
     options = dict(arm.options, factor=arm.factor)
     trained = _trained(setting, job.params, seed)
     frozen = {key: x for key, x in job.params.items() if key not in trained}
     state, changes = _init(plan, options, trained), []
-    for batch in zip(*(x[:steps] for x in job.train), strict=True):
-        inputs = options, frozen, Batches(*batch), trained, state
-        trained, state, change = _step(job.shape, plan, *inputs)
+    checking, reliable_at = setting.is_chat and not protocol.is_tuning(seed), None
+    for step, batch in enumerate(job.train[:steps], 1):
+        grads, watched = _gradient(job.shape, frozen, trained, batch)
+        trained, state, change = _update(plan, options, grads, watched, trained, state)
         changes.append(float(change))
+        if checking and not reliable_at and step % protocol.CHECK_EVERY == 0:
+            ends = _evaluate(job.shape, frozen | trained, job.turn_ends).last_is_likeliest
+            reliable_at = step if ends.mean() >= protocol.RELIABLY else None
 
-    new, old = (_evaluate(job.shape, frozen | trained, part) for part in job.held_out)
-    found = {
-        "before": job.before[0].mean(),
-        "loss": (new - job.before[0]).mean(),
-        "forgetting": (old - job.before[1]).mean(),
-        "log_odds": max(changes),
-    }
-    if setting.added:
-        added = job.held_out[0].targets.ravel() >= len(models.head_of(trained)) - setting.added
-        found |= {"added_before": job.before[0][added].mean(), "added": new[added].mean()}
-    found = {key: float(f"{np.nan_to_num(x, nan=np.inf):.6g}") for key, x in found.items()}
-    return found | {"state": sum(x.nbytes for x in jax.tree.leaves(state))}
+    figures = _figures(setting, job, frozen | trained) | {"log_odds": max(changes)}
+    found = {key: float(f"{np.nan_to_num(x, nan=np.inf):.6g}") for key, x in figures.items()}
+    found["state"] = sum(x.nbytes for x in jax.tree.leaves(state))
+    return found | ({"reliable_at": reliable_at} if checking else {})

@@ -1,11 +1,11 @@
-"""Tunes a rival to be as hard as it can be: to forget least at the loss that `paced` reaches."""
+"""Tunes a rival to be as hard as it can be: to forget least at the loss that `lean` reaches."""
 
 from collections.abc import Callable
 
 import numpy as np
 
 from studies.fine_tuning import curves, protocol
-from studies.fine_tuning.protocol import LINE, Arm
+from studies.fine_tuning.protocol import LEAN, Arm
 
 Point = Callable[[Arm], np.ndarray]  # An arm's loss and forgetting on the tuning seed.
 _LOWEST_NOTCH = -16
@@ -15,11 +15,11 @@ EPSILONS = sorted([dict(protocol.ADAMW.options)["eps"], *_SMALLER, *_ALWAYS, *_L
 
 
 def matched(point: Point, arm: Arm) -> Arm:
-    """The arm at the notch just short of `paced`'s loss, so that the next notch reaches it.
+    """The arm at the notch just short of `lean`'s loss, so that the next notch reaches it.
 
     If no learning rate reaches it, the next notch has about the arm's lowest loss.
     """
-    wanted = point(LINE)[0]
+    wanted = point(LEAN)[0]
 
     def loss(notch: int) -> float:
         return point(arm._replace(notch=notch))[0]
@@ -40,7 +40,7 @@ def _best(tried: dict[Arm, float]) -> Arm:
 
 
 def adamw_trials(point: Point, head: str) -> dict[Arm, float]:
-    """`paced`'s lead over each AdamW that was tried, so the one with the least is the best.
+    """`lean`'s lead over each AdamW that was tried, so the one with the least is the best.
 
     ε starts at its default, 1e-3 and 1e-2, and moves by decades until it is past its best. Then
     lower values of β1 are tried.
@@ -49,7 +49,7 @@ def adamw_trials(point: Point, head: str) -> dict[Arm, float]:
 
     def add(notch: int, **options: float) -> Arm:
         arm = matched(point, protocol.adamw(head, **options)._replace(notch=notch))
-        tried[arm] = curves.lead(point(LINE), np.array(list(map(point, arm.at(0, 1)))))
+        tried[arm] = curves.lead(point(LEAN), np.array(list(map(point, arm.at(0, 1)))))
         return arm
 
     default = last = add(0)

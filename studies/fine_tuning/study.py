@@ -6,15 +6,26 @@ from collections.abc import Callable
 import numpy as np
 
 from studies.fine_tuning import protocol, search
-from studies.fine_tuning.protocol import ADAFACTOR, ADAMW, FROZEN, NO_CARRY, Arm, Setting
+from studies.fine_tuning.protocol import ADAFACTOR, ADAMW, FROZEN, LEAN, PACED, Arm, Setting
 from studies.runner import RULES, Record, Runner
 
+FILE = "fine_tuning"
 Results = dict[Arm, list[Record]]  # One record for each report seed.
+Curves = dict[str, Callable[[search.Point], list[Arm]]]
 
 
-def record(
-    runner: Runner, setting: Setting, arm: Arm, seed: int, file: str = "fine_tuning"
-) -> Record:
+def key(setting: Setting, arm: Arm, seed: int) -> Record:
+    """What a record says of its run. A vocabulary of 0 is the whole one.
+
+    The usual start is left out, since most records were made before there was another.
+    """
+    found = setting._asdict() | {"vocabulary": 0} | arm._asdict()
+    if setting.start == "mean":
+        del found["start"]
+    return found | {"options": dict(arm.options), "seed": seed}
+
+
+def record(runner: Runner, setting: Setting, arm: Arm, seed: int, file: str = FILE) -> Record:
     def source() -> Record:
         from studies.fine_tuning import texts  # Reading the records needs no model.
 
@@ -27,8 +38,7 @@ def record(
 
         return runs.fine_tune(setting, arm, seed)
 
-    key = setting._asdict() | arm._asdict() | {"options": dict(arm.options), "seed": seed}
-    return runner.get(file, key, source, make)
+    return runner.get(file, key(setting, arm, seed), source, make)
 
 
 def on_tuning_seed(runner: Runner, setting: Setting) -> search.Point:
@@ -40,26 +50,33 @@ def on_tuning_seed(runner: Runner, setting: Setting) -> search.Point:
     return point
 
 
-# Each optimizer at several learning rates. A tuned one's first two straddle `paced`'s loss on the
-# tuning seed, and the tables show the first.
-_CURVES: dict[str, Callable[[search.Point], list[Arm]]] = {
-    "`paced`": lambda _: protocol.LINES,
-    "`carry=False`": lambda _: NO_CARRY.at(0, 3),
-    "Default AdamW": lambda _: ADAMW.at(0, 3, 6),
-    "Tuned AdamW": lambda point: search.tuned_adamw(point, "adamw").at(1, 0, 4, 7),
-    "Adafactor": lambda point: search.matched(point, ADAFACTOR).at(1, 0, 4),
-    "Frozen head": lambda _: [FROZEN],
+UNTUNED = {"`lean`": LEAN, "`paced`": PACED, "Default AdamW": ADAMW, "Frozen head": FROZEN}
+# A tuned rival's first two learning rates straddle `lean`'s loss on the tuning seed, and the tables
+# show the first. A third keeps the curve going past that loss on every other seed.
+_TUNED: Curves = {
+    "Tuned AdamW": lambda point: search.tuned_adamw(point, "adamw").at(1, 0, 4),
+    "Adafactor": lambda point: search.matched(point, ADAFACTOR).at(1, 0),
 }
-_IN_BFLOAT16: dict[str, Callable[[search.Point], list[Arm]]] = {
-    "AdamW, learning rate retuned": lambda point: search.matched(point, ADAMW).at(1, 0),
+_TUNED_IN_BFLOAT16: Curves = {
     "Tuned AdamW, rounded stochastically": (
-        lambda point: search.tuned_adamw(point, "rounding-adamw").at(1, 0, 4, 7)
+        lambda point: search.tuned_adamw(point, "rounding-adamw").at(1, 0, 4)
     ),
 }
 
 
-def curves_of(setting: Setting) -> dict[str, Callable[[search.Point], list[Arm]]]:
-    return _CURVES | _IN_BFLOAT16 if setting.dtype == "bfloat16" else _CURVES
+def _tuned(setting: Setting) -> Curves:
+    return _TUNED | _TUNED_IN_BFLOAT16 if setting.dtype == "bfloat16" else _TUNED
+
+
+def titles(setting: Setting) -> list[str]:
+    return [*UNTUNED, *_tuned(setting)]
+
+
+def curve(runner: Runner, setting: Setting, title: str) -> list[Arm]:
+    """The arms of one of `titles(setting)`. A rival that needs tuning is tuned first."""
+    if title in UNTUNED:
+        return [UNTUNED[title]]
+    return _tuned(setting)[title](on_tuning_seed(runner, setting))
 
 
 def reported(runner: Runner, setting: Setting, arms: list[Arm]) -> Results:
@@ -69,7 +86,7 @@ def reported(runner: Runner, setting: Setting, arms: list[Arm]) -> Results:
 
 
 def results(runner: Runner, setting: Setting) -> tuple[dict[str, list[Arm]], Results]:
-    point = on_tuning_seed(runner, setting)
-    by_title = {title: curve(point) for title, curve in curves_of(setting).items()}
-    arms = [*(arm for curve in by_title.values() for arm in curve), *protocol.SHORTER]
-    return by_title, reported(runner, setting, arms)
+    """Each optimizer's arms, and all the runs that the setting reports."""
+    by_title = {title: curve(runner, setting, title) for title in titles(setting)}
+    arms = [arm for curve in by_title.values() for arm in curve]
+    return by_title, reported(runner, setting, arms + [protocol.LEAN_IN_HALF] * bool(setting.added))

@@ -7,6 +7,7 @@ import hashlib
 import io
 import itertools
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,17 +15,24 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from hilbert_head.cli.files import cache_folder, write_whole
+from studies.fine_tuning.protocol import MARKERS
 
-_HELD_OUT = 8  # One document in this many.
-_NLTK = "python -m nltk.downloader abc europarl_raw state_union"
+Exchange = tuple[list[int], list[int]]  # The tokens of a user's turn, and of the reply.
+_HELD_OUT, _CALLS_HELD_OUT = 8, 3  # One document in this many.
+_EUROPARL = {"Finnish": "finnish/*.fi", "Swedish": "swedish/*.sv", "Dutch": "dutch/*.nl"}
+_NLTK = "python -m nltk.downloader abc europarl_raw switchboard"
 _DEBIAN = "apt-get install linux-doc-6.1=6.1.176-1"
 
 
 class Text(NamedTuple):
-    """Arrays of (sequence, position). No document is in both."""
+    """Two arrays of (sequence, position), and each added token as the old tokens that spell it.
+
+    No document is in both arrays.
+    """
 
     train: np.ndarray
     held_out: np.ndarray
+    spellings: list[list[int]]
 
     def sample(self, half: int, tokens: int, seed: int) -> np.ndarray:
         """Held-out sequences from one of two halves: 0 for tuning, and 1 for what is reported.
@@ -41,7 +49,8 @@ class Text(NamedTuple):
         return shuffled[: steps * size].reshape(steps, size, -1)
 
     def digest(self) -> str:
-        return hashlib.sha256(np.concatenate(self).astype("<i4").tobytes()).hexdigest()[:16]
+        tokens = np.concatenate([self.train, self.held_out])
+        return hashlib.sha256(tokens.astype("<i4").tobytes()).hexdigest()[:16]
 
 
 def _found(folder: Path, pattern: str, remedy: str) -> list[Path]:
@@ -50,14 +59,16 @@ def _found(folder: Path, pattern: str, remedy: str) -> list[Path]:
     return paths
 
 
+def _from_nltk(pattern: str) -> list[Path]:
+    folder = Path(os.environ.get("NLTK_DATA", "~/nltk_data")).expanduser()
+    return _found(folder / "corpora", pattern, _NLTK)
+
+
 def _documents(name: str) -> list[str]:
-    nltk = Path(os.environ.get("NLTK_DATA", "~/nltk_data")).expanduser() / "corpora"
     if name == "News":  # ABC's science news. Blank lines separate the articles.
-        return _found(nltk, "abc/science.txt", _NLTK)[0].read_text("latin-1").split("\n\n")
-    if name == "Speeches":  # The State of the Union addresses of 1945 to 2006.
-        return [path.read_text("latin-1") for path in _found(nltk, "state_union/*.txt", _NLTK)]
-    if name == "Finnish":  # Ten days of the European Parliament's proceedings.
-        return [path.read_text() for path in _found(nltk, "europarl_raw/finnish/*.fi", _NLTK)]
+        return _from_nltk("abc/science.txt")[0].read_text("latin-1").split("\n\n")
+    if name in _EUROPARL:  # Ten days of the European Parliament's proceedings.
+        return [path.read_text() for path in _from_nltk(f"europarl_raw/{_EUROPARL[name]}")]
     if name == "German":  # Quotations, with a line of "%" between them.
         (path,) = _found(
             Path("/usr/share/games/fortunes/de"), "zitate", "apt-get install fortunes-de"
@@ -68,8 +79,13 @@ def _documents(name: str) -> list[str]:
     return [gzip.decompress(path.read_bytes()).decode() for path in pages]
 
 
-def with_added_tokens(streams: list[np.ndarray], count: int, first: int) -> list[np.ndarray]:
-    """The `count` commonest pairs of tokens in the first stream get ids from `first` on."""
+def with_added_tokens(
+    streams: list[np.ndarray], count: int, first: int
+) -> tuple[list[np.ndarray], list[list[int]]]:
+    """The `count` commonest pairs of tokens in the first stream get ids from `first` on.
+
+    It returns the streams with those ids in them, and the pairs.
+    """
     pairs = collections.Counter(itertools.pairwise(streams[0].tolist())).most_common(count)
     ids = {pair: first + i for i, (pair, _) in enumerate(pairs)}
 
@@ -80,12 +96,67 @@ def with_added_tokens(streams: list[np.ndarray], count: int, first: int) -> list
             found.append(ids[found.pop(), token] if is_pair else token)
         return np.array(found)
 
-    return list(map(merged, streams))
+    return list(map(merged, streams)), list(map(list, ids))
+
+
+def exchanges(call: str, speakers: str) -> list[tuple[str, str]]:
+    """One speaker's turns in a Switchboard call, each with its reply, if that ends a sentence.
+
+    `speakers` is "AB" or "BA", and the first of them is the user.
+    """
+    _, *parts = re.split(r"^@*([AB])\.\d+:", call, flags=re.M)
+    turns = zip(parts[::2], (" ".join(x.split()) for x in parts[1::2]), strict=True)
+    return [
+        (said, reply)
+        for (first, said), (second, reply) in itertools.pairwise(turns)
+        if first + second == speakers and reply.endswith((".", "?", "!"))
+    ]
+
+
+def as_chats(call: list[Exchange], length: int, first: int) -> list[list[int]]:
+    """Sequences of `length` tokens that open with a user's turn. The markers' ids start at `first`.
+
+    An exchange that is longer than a sequence is left out, and a sequence's last one is cut short.
+    """
+    user, assistant, end = range(first, first + len(MARKERS))
+    chats: list[list[int]] = [[]]
+    for said, reply in call:
+        if len(marked := [user, *said, end, assistant, *reply, end]) <= length:
+            chats[-1] += marked
+        if len(chats[-1]) >= length:
+            chats.append([])
+    return [x[:length] for x in chats[:-1]]
+
+
+def in_replies(chats: np.ndarray, first: int) -> np.ndarray:
+    """Whether each token is the assistant's. Its end marker is, and its role's marker is not."""
+    user, assistant, _ = range(first, first + len(MARKERS))
+    replying = np.cumsum(chats == assistant, -1) == np.cumsum(chats == user, -1)
+    return replying & (chats != assistant)
+
+
+def _chat(model: str, context: int, first: int) -> Text:
+    tokenizer = Tokenizer.from_pretrained(model)
+
+    def ids(text: str) -> list[int]:
+        return tokenizer.encode(text).ids
+
+    def of_call(call: str, speakers: str) -> list[list[int]]:
+        pairs = [(ids(said), ids(reply)) for said, reply in exchanges(call, speakers)]
+        return as_chats(pairs, context + 1, first)
+
+    calls = _from_nltk("switchboard/transcript")[0].read_text("latin-1").strip().split("\n\n")
+    chats = [of_call(x, "AB") + of_call(x, "BA") for x in calls]
+    train = [x for i, call in enumerate(chats) if i % _CALLS_HELD_OUT for x in call]
+    held_out = [x for call in chats[::_CALLS_HELD_OUT] for x in call]
+    return Text(np.array(train), np.array(held_out), list(map(ids, MARKERS)))
 
 
 @functools.cache
 def load(name: str, model: str, context: int, added: int = 0, first_added: int = 0) -> Text:
-    """`name` is "News", "Speeches", "German", "Finnish" or "Chinese". The tokens are cached."""
+    """`name` is "News", "Chat", "German", "Chinese", "Finnish", "Swedish" or "Dutch"."""
+    if name == "Chat":
+        return _chat(model, context, first_added)
     path = cache_folder() / "finetune" / f"{name}-{model.replace('/', '--')}.npz"
     if not path.exists():
         tokenizer = Tokenizer.from_pretrained(model)
@@ -96,6 +167,7 @@ def load(name: str, model: str, context: int, added: int = 0, first_added: int =
         np.savez_compressed(file, np.concatenate(train), np.concatenate(ids[::_HELD_OUT]))
         path.parent.mkdir(parents=True, exist_ok=True)
         write_whole(path, file.getvalue())
-    streams = with_added_tokens(list(np.load(path).values()), added, first_added)
+    streams, pairs = with_added_tokens(list(np.load(path).values()), added, first_added)
     windows = functools.partial(np.lib.stride_tricks.sliding_window_view, window_shape=context + 1)
-    return Text(*(windows(tokens)[::context] for tokens in streams))
+    train, held_out = (windows(tokens)[::context] for tokens in streams)
+    return Text(train, held_out, pairs)
