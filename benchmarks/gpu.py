@@ -27,7 +27,7 @@ from jax.sharding import PartitionSpec as P
 
 import hilbert_head as hh
 from benchmarks import roofline
-from benchmarks.harness import SHAPES, abstract_state, table
+from benchmarks.harness import SHAPES, abstract_state, readme_chain, table
 from hilbert_head.check.timing import LEAN_PERIOD, PERIOD, optax_muon
 from tests import hlo
 
@@ -45,6 +45,7 @@ OPTIMIZERS = {
     "sinkhorn": hh.sinkhorn(0.01),
     "rownorm": hh.rownorm(0.01),
     "hilbert": hh.hilbert(0.01),
+    "the README's chain": readme_chain(),
 }
 # The mesh axes of the hidden axis and of the tokens, on a 4 × 2 mesh.
 LAYOUTS = {"hidden axis": (("a", "b"), None), "tokens": (None, ("a", "b")), "both": ("a", "b")}

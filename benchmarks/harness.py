@@ -11,9 +11,22 @@ import optax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import hilbert_head as hh
+
 FIGURES = Path(__file__).parents[1] / "docs" / "figures"
 # GPT-2's head and a large one, and two that had no part in tuning: Qwen2.5-0.5B's and Llama 2 7B's.
 SHAPES = (50257, 768), (262144, 4096), (151936, 896), (32000, 4096)
+
+
+def readme_chain() -> optax.GradientTransformation:
+    return optax.chain(
+        optax.ema(0.9),
+        hh.scale_by_newton_schulz(),
+        hh.center_rows(),
+        hh.separate_rows(),
+        hh.normalize_diameter(),
+        optax.scale_by_learning_rate(0.1),
+    )
 
 
 def interleaved(calls: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:

@@ -13,6 +13,7 @@ from tests import hlo
 
 LAUNCH_SECONDS = 2e-6
 _NO_KERNEL = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier")
+_ELEMENTWISE = ("bitcast", "convert", "multiply", "add", "subtract", "select")
 _COLLECTIVE = re.compile("all-|reduce-scatter|collective-")
 Body = dict[str, hlo.Instruction]
 
@@ -40,7 +41,11 @@ def _bytes(shape: str) -> int:
 
 
 def _bytes_read(fusion: Body, name: str) -> int:
-    """Of one value inside a fusion. A slice reads only its result, and an overwrite nothing."""
+    """Of one value inside a fusion. A slice reads only its result, and an overwrite nothing.
+
+    A kernel computes only the entries that it needs, so that also holds for a slice of the result
+    of elementwise arithmetic.
+    """
     whole, root, total = _bytes(fusion[name].shape), list(fusion)[-1], 0
     for key, user in fusion.items():
         if name not in user.operands:
@@ -48,8 +53,8 @@ def _bytes_read(fusion: Body, name: str) -> int:
         first = user.operands[0] == name
         if first and user.op in ("slice", "dynamic-slice", "gather"):
             total += _bytes(user.shape)
-        elif user.op == "bitcast" and key != root:
-            total += _bytes_read(fusion, key)
+        elif user.op in _ELEMENTWISE and key != root:
+            total += whole * _bytes_read(fusion, key) // _bytes(user.shape)
         elif not (first and user.op == "dynamic-update-slice"):
             total += whole
     return min(whole, total)

@@ -1,6 +1,6 @@
 """Ours against Optax on GPT-2's head gradient, on whatever device is present.
 
-Name the parts to run, or none for all: gpt2, wide, tall.
+Name the parts to run, or none for all: gpt2, untuned, wide, tall.
 """
 
 import sys
@@ -14,12 +14,12 @@ import optax
 
 import hilbert_head as hh
 from benchmarks import gradients
-from benchmarks.harness import interleaved, machine, table
+from benchmarks.harness import interleaved, machine, readme_chain, table
 from hilbert_head.check.timing import PERIOD, optax_muon
 from tests import hlo
 
 MUON, ADAMW, FULL_RANK = "optax.contrib.scale_by_muon", "optax.adamw", "paced, on a full-rank input"
-NEWTON_SCHULZ = "momentum + scale_by_newton_schulz"
+NEWTON_SCHULZ, CHAIN = "momentum + scale_by_newton_schulz", "the README's chain"
 # JAX hands donated buffers to outputs in order. With the update first, as Optax returns it, each
 # large array of state moves to its neighbour's buffer, which a whole training step need not do.
 STATE_FIRST = ", state returned first"
@@ -36,10 +36,11 @@ OPTIMIZERS = {
     "rownorm": hh.rownorm(0.01),
     "sinkhorn": hh.sinkhorn(0.01),
     "hilbert": hh.hilbert(0.01),
+    CHAIN: readme_chain(),
     NEWTON_SCHULZ: optax.chain(optax.trace(0.95), hh.scale_by_newton_schulz()),
 }
 # One step of these is long enough to time. The others are timed over a refresh period, as paced is.
-SLOW = (MUON, "hilbert", NEWTON_SCHULZ)
+SLOW = (MUON, "hilbert", CHAIN, NEWTON_SCHULZ)
 MIB = 2**20
 
 
@@ -127,6 +128,14 @@ def brief() -> None:
     _compare(gradients.gpt2(), [MUON, ADAMW, "paced"], rounds=5)
 
 
+def untuned() -> None:
+    """A small and a large head whose shapes had no part in tuning, cut from GPT-2's gradient."""
+    x = gradients.gpt2()
+    names = [MUON, ADAMW, "paced", "rownorm", "sinkhorn", "hilbert", CHAIN]
+    for head in (x[:8000, :256], np.concatenate([x[:32000], x[16000:48000, :256]], axis=1)):
+        _compare(head, names, rounds=3)
+
+
 def wide() -> None:
     """32768 × 2048: three ranges of GPT-2's rows, side by side."""
     x = gradients.gpt2()
@@ -149,6 +158,6 @@ def tall() -> None:
 
 if __name__ == "__main__":
     print(machine())
-    for part in (gpt2, brief, wide, tall):
+    for part in (gpt2, brief, untuned, wide, tall):
         if part.__name__ in sys.argv or (len(sys.argv) == 1 and part is not brief):
             part()

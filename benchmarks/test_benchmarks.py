@@ -1,9 +1,12 @@
 import importlib
+import inspect
 import pkgutil
+import re
 
 import pytest
 
 import benchmarks
+import hilbert_head as hh
 import studies
 from benchmarks import roofline
 
@@ -16,20 +19,23 @@ NAMES = [
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_script_imports(name):
+def test_a_script_imports_and_uses_only_public_names(name):
     try:
         module = importlib.import_module(name)
     except ModuleNotFoundError as error:
         if error.name.startswith(("benchmarks", "studies", "tests", "hilbert_head")):
             raise
         pytest.skip(f"It needs {error.name}.")
-    assert module.__doc__
+    # Most scripts are run by hand, so a name that the library has dropped would go unseen.
+    used = set(re.findall(r"\bhh\.(\w+)", inspect.getsource(module)))
+    assert used <= {*hh.__all__, "keras", "__version__", "__file__"}
 
 
 _HLO = """
 %sliced (p: f32[1000,100]) -> f16[10,100] {
   %p = f32[1000,100]{1,0} parameter(0)
-  %part = f32[10,100]{1,0} slice(%p), slice={[0:10], [0:100]}
+  %square = f32[1000,100]{1,0} multiply(%p, %p)
+  %part = f32[10,100]{1,0} slice(%square), slice={[0:10], [0:100]}
   ROOT %half = f16[10,100]{1,0} convert(%part)
 }
 

@@ -19,10 +19,11 @@ from hilbert_head._geometry.measure import (
     maximize_separation,
 )
 from hilbert_head._geometry.pairs import Pair
-from hilbert_head._model.adapt import adapt_state
-from hilbert_head._model.labels import FoundHead, find_head, head_labels, model_labels
-from hilbert_head._model.lean_adamw import lean_adamw
-from hilbert_head._model.with_head import with_paced_head
+from hilbert_head._model.finding.in_tree import FoundHead, find_head
+from hilbert_head._model.moving.adapt import adapt_state
+from hilbert_head._model.routing.labels import head_labels, model_labels
+from hilbert_head._model.routing.lean_adamw import lean_adamw
+from hilbert_head._model.routing.with_head import with_paced_head
 from hilbert_head._monitor import MonitorState, monitor_geometry, read_geometry
 from hilbert_head._optimizers.hilbert import hilbert
 from hilbert_head._optimizers.lean import lean

@@ -79,7 +79,9 @@ def monitor_geometry(
             return updates, state
         due = (exact_every > 0) & ((state.count - 1) % jnp.maximum(exact_every, 1) == 0)
         last = jnp.stack([state.diameter, state.closest])
-        diameters, closest = zip(*(measure(_extremes, x, due, last) for x in heads), strict=True)
+        diameters, closest = zip(
+            *(measure(_extremes, x, due=due, last=last) for x in heads), strict=True
+        )
         return updates, state._replace(
             exact_count=jnp.where(due, state.count, state.exact_count),
             diameter=worst(diameters),

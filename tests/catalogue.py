@@ -29,7 +29,7 @@ FACTORIES = {
 }
 # `make test` leaves these to `make test-all`. They are slow to compile, or close to another.
 _SLOW = {"separate_rows", "separate_exact", "diameter_exact", "monitor", "row_rms_floored"}
-_SLOW |= {"paced_no_carry", "paced_floored", "paced_monitored", "lean_monitored"}
+_SLOW |= {"paced_floored", "paced_monitored", "lean_monitored"}
 NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in _SLOW)) for name in FACTORIES]
 # Those whose matmuls differ between platforms, with the accelerators that they are also run as on.
 _EMULATED = [
@@ -45,6 +45,7 @@ _EMULATED = [
         ("lean", "cuda"),
         ("running_gram", "cuda"),
         ("hilbert", "cuda"),
+        ("sinkhorn", "cuda"),
         ("newton_schulz", "tpu"),
     ]
 ]

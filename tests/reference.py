@@ -11,7 +11,7 @@ from scipy.special import softmax
 
 from hilbert_head.check import reference
 from hilbert_head.check.reference import *  # noqa: F403
-from hilbert_head.check.reference import centre, wide
+from hilbert_head.check.reference import wide
 
 DATA = Path(__file__).parent / "data"
 
@@ -111,7 +111,7 @@ def error(actual, expected):
 
 def assert_goes_on(found, released):
     """The update is of the size that an earlier release's was, and points much the same way."""
-    found, released = centre(finite(found)), centre(released)
+    found, released = finite(found), wide(released)
     sizes = np.linalg.norm(found), np.linalg.norm(released)
     assert 0.25 * sizes[1] <= sizes[0] <= 2 * sizes[1]
     assert np.vdot(found, released) >= 0.5 * sizes[0] * sizes[1]

@@ -1,6 +1,7 @@
 """Reading heads out of a tree: each leaf's name in any framework, its checks and its zeros."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
+from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, keystr
 
 from hilbert_head._core import options, sharding
 from hilbert_head._core.numerics import compute_dtype
@@ -55,9 +56,9 @@ def path_of(keys: tuple[Any, ...]) -> str:
         isinstance(last, GetAttrKey) and last.name in ("value", "raw_value", "array")
     ):
         return path_of(keys[:-1])
-    fields = {DictKey: "key", GetAttrKey: "name", SequenceKey: "idx", FlattenedIndexKey: "key"}
-    parts = (getattr(key, fields[type(key)]) if type(key) in fields else key for key in keys)
-    return "/".join("/".join(map(str, p)) if isinstance(p, tuple) else str(p) for p in parts)
+    # A flattened dictionary has a tuple of levels for a key.
+    levels = (x.key if isinstance(x, DictKey) and isinstance(x.key, tuple) else [x] for x in keys)
+    return keystr(tuple(itertools.chain(*levels)), simple=True, separator="/")
 
 
 def named_leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Leaf]:
@@ -141,7 +142,7 @@ class Layout:
         if self.centres and tokens == 1:
             raise ValueError(
                 f"{leaf} has one output, so centring would make its update zero. Keep your plain "
-                "optimizer for it, or use paced without center=True."
+                "optimizer for it, or one of ours that does not centre."
             )
         if isinstance(leaf.value, jax.core.Tracer) and not self.replicated:
             sharding.raise_if_split(leaf.value, leaf)

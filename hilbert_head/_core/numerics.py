@@ -68,6 +68,11 @@ def saturated(x: Array) -> Array:
     return jnp.minimum(x, jnp.finfo(x.dtype).max / 2)
 
 
+def unscaled(scale: Array, norms: Array) -> Array:
+    """The true norms, from `Rows.scaled_norms`."""
+    return saturated(norms * reciprocal(scale))
+
+
 def hypot(a: Array, b: Array) -> Array:
     """√(a² + b²) for a, b ≥ 0. The derivative of `jnp.hypot` is NaN for inputs below 1e-19."""
     scale = unit_scale(jnp.maximum(a, b))

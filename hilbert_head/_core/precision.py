@@ -33,15 +33,17 @@ def three_pass_symmetric(a: Array, b: Array) -> Array:
     return _by_platform(_split_symmetric, _high_precision, a, b)
 
 
-def one_pass(a: Array, b: Array, *, round_result: bool = False) -> Array:
+def one_pass(a: Array, b: Array, *, round_result: bool = False, bfloat16: bool = False) -> Array:
     """`a @ b` with 16-bit operands, summed in float32. The operands must be of moderate size.
 
     A GPU gets float16. That has the 11 bits of TF32 at twice its speed, and older GPUs such as the
     T4 have tensor cores for nothing else. A TPU gets bfloat16. With `round_result`, the result is
     stored in 16 bits too, which halves the memory that it takes.
+
+    With `bfloat16`, a GPU gets that type too, so an operand that is stored in it needs no copy.
     """
     gpu, tpu = (functools.partial(_in_16_bits, t, round_result) for t in ("float16", "bfloat16"))
-    return _by_platform(gpu, tpu, a, b)
+    return _by_platform(tpu if bfloat16 else gpu, tpu, a, b)
 
 
 def thin(few: Array, head: Array, axis: int) -> Array:
@@ -58,6 +60,20 @@ def thin(few: Array, head: Array, axis: int) -> Array:
         return product(few, head.astype(few.dtype), precision=lax.Precision.HIGHEST)
     both = product(jnp.concatenate(_split(few)), head, precision=lax.Precision.DEFAULT)
     return jnp.add(*jnp.split(both, 2))
+
+
+def for_long_sums(x: Array) -> Array:
+    """`x`, for sums over so many entries that their rounding errors average out.
+
+    On an accelerator it is a stored copy in bfloat16, which takes half as long to read.
+    """
+
+    def copied(x: Array) -> Array:
+        return lax.optimization_barrier(_split(x)[0]).astype(x.dtype)
+
+    if x.dtype != jnp.float32:
+        return x
+    return lax.platform_dependent(x, cuda=copied, tpu=copied, default=lambda x: x)
 
 
 def _in_16_bits(dtype: DTypeLike, round_result: bool, a: Array, b: Array) -> Array:

@@ -5,23 +5,24 @@ A 16-bit head goes in as it is stored, because a compiler would keep a wider cop
 
 import functools
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from hilbert_head._core import precision
-from hilbert_head._core.numerics import reciprocal, unit_scale
+from hilbert_head._core.norms import sum_of_squares
 from hilbert_head._core.rows import Rows
 
 
 def scaled_norms(head: Array, gains: Array, rows: Rows) -> tuple[Array, Array]:
-    """`Rows.scaled_norms` of the head times a gain for each column, in one pass and not two.
+    """`Rows.scaled_norms` of the head times a gain for each column, for rows that can be projected.
 
-    In float32, a row whose norm is below 1e-26 or above 8e37 gets a scale and a norm of zero.
+    A product is taken before a row is scaled, so it could underflow or overflow. In float32, a row
+    whose norm is below 1e-26 or above 5e33 therefore gets a scale and a norm of zero.
     """
-    norms = rows.mask(_norms(head, rows.per_column(gains), 1 - rows.axis))
-    scale = jnp.where(norms == 0, 0, unit_scale(norms))
-    return scale, norms * scale
+    scale, norms = rows.scaled_norms(head, rows.per_column(gains))
+    tiny = jnp.finfo(norms.dtype).tiny
+    outside = (norms <= 2**40 * tiny * scale) | (scale == tiny)
+    return jnp.where(outside, 0, scale), jnp.where(outside, 0, norms)
 
 
 def projected(head: Array, vectors: Array, scale: Array, rows: Rows) -> Array:
@@ -56,39 +57,10 @@ def combined(head: Array, weights: Array, rows: Rows) -> Array:
 def column_squares(head: Array, weights: Array, rows: Rows) -> Array:
     """(d,): each column's sum of squares, once every row has been multiplied by its weight."""
     # Without the barrier, XLA would take a sum of the result from a stored copy of the squares.
-    return lax.optimization_barrier(_sum_of_squares(rows.mask(head), weights, rows.axis).ravel())
+    return lax.optimization_barrier(sum_of_squares(rows.mask(head), weights, rows.axis).ravel())
 
 
 def expanded(along: Array, basis: Array, rows: Rows) -> Array:
     """`along` times `basis`. Unlike a matmul, this fuses into the loop that writes the update."""
     terms = (x * rows.per_column(q) for x, q in zip(rows.entries(along), basis, strict=True))
     return functools.reduce(jnp.add, terms)
-
-
-def _sum_of_squares(head: Array, factors: Array, axis: int) -> Array:
-    # On a CPU, sums that shared a cast of the head would store it. The barrier gives each its own.
-    head, factors = lax.platform_dependent(
-        (head, factors), cpu=lax.optimization_barrier, default=lambda x: x
-    )
-    return jnp.sum((head * factors) ** 2, axis, keepdims=True)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _norms(head: Array, gains: Array, axis: int) -> Array:
-    """Squares need twice a number's range, so they are summed once scaled up and once down."""
-    info = jnp.finfo(gains.dtype)
-    # In float32 the first sum overflows at a norm of 2²⁸. The second sees entries from 2¹³ on, so
-    # what it loses from there is negligible.
-    up, down = (2.0 ** (info.maxexp * n // 128) for n in (36, -76))
-    small, large = (_sum_of_squares(head, gains * x, axis) for x in (up, down))
-    norms = jnp.where(jnp.isfinite(small), jnp.sqrt(small) / up, jnp.sqrt(large) / down)
-    # Below the range, squares that underflowed could be a noticeable part of the sum. Above it, a
-    # projection could overflow.
-    outside = (small < 2**26 * info.tiny) | (jnp.isfinite(large) & (norms > info.max / 4))
-    return jnp.where(outside, 0, norms)
-
-
-@_norms.defjvp
-def _norms_jvp(axis: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    norms, (x, dx) = _norms(*primals, axis), jax.jvp(jnp.multiply, primals, tangents)
-    return norms, jnp.sum(x * reciprocal(norms) * dx, axis, keepdims=True)

@@ -15,7 +15,8 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike, DTypeLike
 
-from hilbert_head._core.numerics import magnitude, reciprocal, safe_sqrt, saturated, unit_scale
+from hilbert_head._core import norms
+from hilbert_head._core.numerics import compute_dtype, magnitude, reciprocal, safe_sqrt, unit_scale
 
 Matmul: TypeAlias = Callable[[Array, Array], Array]
 
@@ -81,9 +82,6 @@ class ScaledRows(NamedTuple):
     scale: Array
     norms: Array
     gain: Array
-
-    def multiplied_out(self, rows: "Rows") -> Array:
-        return rows.mask(self.unscaled) * self.scale * self.gain
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,23 +171,22 @@ class Rows:
     def largest_entries(self, x: Array) -> Array:
         return magnitude(lax.stop_gradient(x)).max(1 - self.axis, keepdims=True)
 
-    def scaled_norms(self, x: Array, sizes: Array | None = None) -> tuple[Array, Array]:
-        """For rows of any size: a power of two for each, and the norms of `x` times those.
+    def scaled_norms(self, x: Array, gains: Array | None = None) -> tuple[Array, Array]:
+        """A power of two for each row, and the norms of `x` times those, in one pass over `x`.
 
-        The scale brings a row's largest entry near 1. Both are NaN for a row that is not finite.
-        Knowing the rows' `sizes` to within a few orders of magnitude saves a pass over `x`.
+        `x` may have 16 bits, and its columns may have `gains`. Padding has a norm of zero.
         """
-        scale = unit_scale(self.largest_entries(x) if sizes is None else sizes)
+        gains = jnp.ones((), compute_dtype(x)) if gains is None else gains
+        scale, found = norms.scaled_norms(x, gains, 1 - self.axis)
+        return self.mask(scale, 1), self.mask(found)
+
+    def scaled_norms_near(self, sizes: Array, x: Array) -> tuple[Array, Array]:
+        """`scaled_norms` of rows whose `sizes` are known to within some orders of magnitude."""
+        scale = unit_scale(sizes)
         return scale, self.norms(x * scale)
 
-    def true_norms(self, x: Array) -> Array:
-        """The norm of each row, for rows of any size. It is NaN for a row that is not finite."""
-        scale, norms = self.scaled_norms(x)
-        return saturated(norms * reciprocal(scale))
-
-    def is_finite(self, x: Array) -> Array:
-        """Most rules find these norms anyway, so the compiler needs no further pass over `x`."""
-        return jnp.isfinite(self.peak(self.true_norms(self.mask(x))))
+    def all_finite(self, x: Array) -> Array:
+        return jnp.isfinite(self.peak(x))
 
     def rms(self, values: Array) -> Array:
         """The root mean square of one value of any size for each row, without the padding."""

@@ -176,19 +176,19 @@ def _step(
         rule, x, old, rate, wide_parameter, vocab_size = jax.tree.map(widened, inputs)
         rows = Rows.of(x, axis, vocab_size, spec, stored)
         now = old._replace(count=optax.safe_increment(old.count)) if old else old
-        update, new, *known = rule.update(x, now, rows, rate)
+        update, new, *known = rule.update(x, now, rows, rate.astype(dtype))
         if parameter is not None:
             stored_as = parameter.value.dtype
             update, shift = _for_parameter(update, wide_parameter, stored_as, rows, now.count)
             new = rule.after_shift(new, shift, rows)
-        # Rounded to the nearest bfloat16, a momentum with a `beta` near 1 would never decay.
+        # Rounded to the nearest bfloat16, an average with a long memory would never decay.
         for name in (name for name, y in large.items() if y.dtype in _NARROW):
             value = stochastically_rounded(
                 getattr(new, name), large[name].dtype, rows, now.count, 1
             )
             new = new._replace(**{name: value})
         if old:
-            finite = known[0] if known else rows.is_finite(x)
+            finite = known[0] if known else rows.all_finite(x)
             update, new = _unless_finite(rule, finite, update, new, old)
         return jax.tree.map(as_stored, (rows.mask(update), new), (grad, state))
 

@@ -43,16 +43,20 @@ def squared_distances(a: Array, a_tokens: Array, b: Array, b_tokens: Array) -> t
     return jnp.where(real, jnp.maximum(size - 2 * precision.full(a, b.T), floor), 1), real
 
 
-def tile_field(a: Array, b: Array, squared: Array, real: Array, sharpness: Array) -> Field:
-    """What the rows of `b` do to the rows of `a`, given their `squared_distances`."""
+def tile_field(
+    squared: Array, real: Array, sharpness: Array, force_of: Callable[[Array], Array]
+) -> Field:
+    """What one tile does to another, given their `squared_distances`.
+
+    `force_of` turns each pair's pull into each row's sum of pull × (that row - its partner).
+    """
     logs = jnp.log(squared)
 
     def side(sign: int) -> Side:
         scores = jnp.where(real, sign * logs, _NO_PAIR)
         extreme = scores.max(axis=1)
         weights = jnp.where(real, jnp.exp(sharpness * (scores - extreme[:, None])), 0)
-        pull = weights / squared
-        return Side(extreme, weights.sum(1), pull.sum(1)[:, None] * a - precision.full(pull, b))
+        return Side(extreme, weights.sum(1), force_of(weights / squared))
 
     return Field(side(-1), side(1))
 
@@ -69,7 +73,10 @@ def _all_pairs_field(y: Array, rows: Rows, sharpness: Array) -> Field:
     ours = (tiles(y, size), tiles(rows.tokens, size, -1))
 
     def meet(field: Field, a: tuple[Array, ...], b: tuple[Array, ...]) -> Field:
-        new = tile_field(a[0], b[0], *squared_distances(*a, *b), sharpness)
+        def force_of(pull: Array) -> Array:
+            return pull.sum(1)[:, None] * a[0] - precision.full(pull, b[0])
+
+        new = tile_field(*squared_distances(*a, *b), sharpness, force_of)
         return Field(_merge(field.near, new.near, sharpness), _merge(field.far, new.far, sharpness))
 
     def hop(_: Array, carry: tuple[Field, tuple[Array, ...]]) -> tuple[Field, tuple[Array, ...]]:

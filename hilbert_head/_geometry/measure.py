@@ -27,22 +27,22 @@ def _head(x: ArrayLike, vocab_axis: int, vocab_size: int | None, replicated: boo
 
 
 def measure(
-    function: Callable[..., Any], head: Head, *arrays: Array, like_head: bool = False
+    function: Callable[..., Any], head: Head, like_head: bool = False, **arrays: Array
 ) -> Any:
-    """`function(x, rows, *arrays)`, on the masked head in float32 or wider.
+    """`function(x, rows, **arrays)`, on the masked head in float32 or wider.
 
     Its result must be the same on every device, or with `like_head` have the head's shape.
     """
-    return _measure(function, head.axis, like_head, head.value, head.vocab_size, *arrays)
+    return _measure(function, head.axis, like_head, head.value, head.vocab_size, arrays)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 @jax.numpy_rank_promotion("allow")
 @jax.numpy_dtype_promotion("standard")
 def _measure(function: Callable[..., Any], axis: int, like_head: bool, *inputs: Any) -> Any:
-    def run(spec: P | None, x: Array, vocab_size: Array | None, *arrays: Array) -> Any:
+    def run(spec: P | None, x: Array, vocab_size: Array | None, arrays: dict[str, Array]) -> Any:
         rows = Rows.of(x, axis, vocab_size, spec, [x])
-        return function(rows.mask(x.astype(compute_dtype(x))), rows, *arrays)
+        return function(rows.mask(x.astype(compute_dtype(x))), rows, **arrays)
 
     return sharding.on_auto_axes(run, inputs[0], lambda _, x: x if like_head else P(), *inputs)
 
@@ -257,7 +257,7 @@ def hilbert_rms(
             f"{head.value.shape} needs at least one state of width {head.width}. "
             "Check vocab_axis."
         )
-    return measure(_hilbert_rms, head, hidden)
+    return measure(_hilbert_rms, head, hidden=hidden)
 
 
 def maximize_separation(
@@ -291,17 +291,10 @@ def maximize_separation(
     return measure(_maximize, head, like_head=True)
 
 
-def _farthest(x: Array, rows: Rows) -> Pair:
-    return measure_by_token(pairs.farthest, x, rows)
-
-
-def _closest(x: Array, rows: Rows) -> Pair:
-    return measure_by_token(pairs.closest, x, rows)
-
-
-def _hilbert_rms(update: Array, rows: Rows, hidden: Array) -> Array:
-    return measure_by_token(hilbert.rms, update, rows, hidden=hidden)
-
-
 def _maximize(x: Array, rows: Rows) -> Array:
     return rows.mask(map_by_token(separation.maximize, x, rows)).astype(rows.dtype)
+
+
+_farthest = functools.partial(measure_by_token, pairs.farthest)
+_closest = functools.partial(measure_by_token, pairs.closest)
+_hilbert_rms = functools.partial(measure_by_token, hilbert.rms)

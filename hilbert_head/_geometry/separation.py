@@ -99,7 +99,7 @@ def _linear_shift(
         after, _ = ascent.squared_distances(y, tokens, y, tokens)
         # Forces are linear in the rows, so the gradient is `weights @ y`. Each row of `weights`
         # sums to zero, so the gradient's norms follow from the distances, without a pass over y.
-        field = ascent.tile_field(eye, eye, after, real, sharpness)
+        field = ascent.tile_field(after, real, sharpness, lambda pull: pull.sum(1) * eye - pull)
         weights = ascent.gradient(field, local, sharpness)[1]
         squares = jnp.sum(precision.full(weights, jnp.where(real, after, 0)) * weights, axis=1) / -2
         step_size = GROUP_STEP * reach * reciprocal(safe_sqrt(squares.max()))

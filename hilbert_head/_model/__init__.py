@@ -1,1 +1,1 @@
-"""What works on a whole model: finding its head, wrapping its optimizer and adapting its state."""
+"""What works on a whole model: finding its head, routing to that, and moving its state."""

@@ -92,28 +92,30 @@ class _Hilbert(Rule[HilbertState]):
 
     def update(
         self, grad: Array, state: HilbertState, rows: Rows, learning_rate: Array
-    ) -> tuple[Array, HilbertState]:
-        momentum, _, fade = update_momentum(grad, state.momentum, state.count, rows, self.beta)
+    ) -> tuple[Array, HilbertState, Array]:
+        m = update_momentum(grad, state.momentum, state.count, rows, self.beta)
         if self.center:
             # Equal rows say nothing to softmax, and the stages below would enlarge their noise.
-            learning_rate *= ~rows.are_equal(momentum, rows.eps)
+            learning_rate *= ~rows.are_equal(m.average, rows.eps)
 
-        takes = Split.HEAD, Split.PER_ROW, Split.PER_ROW
+        takes = Split.HEAD, Split.PER_ROW, Split.PER_ROW, Split.PER_ROW
         sharded = by_token(_from_momentum, rows, takes, (Split.HEAD, Split.PER_ROW))
         update, row_rms = sharded(
-            momentum,
+            m.average,
+            m.sizes,
             state.row_rms,
-            fade,
+            m.fade,
             count=state.count,
             learning_rate=learning_rate,
             max_shift=self.max_shift,
-            center=should_centre(self.center, grad, rows),
+            center=should_centre(self.center, grad, m.grad_norms, rows),
         )
-        return update, HilbertState(state.count, momentum, row_rms)
+        return update, HilbertState(state.count, m.average, row_rms), m.finite
 
 
 def _from_momentum(
     momentum: Array,
+    sizes: Array,
     row_rms: Array,
     fade: Array,
     rows: Rows,
@@ -123,19 +125,19 @@ def _from_momentum(
     max_shift: Array | float,
     center: Array | bool,
 ) -> tuple[Array, Array]:
-    # Newton–Schulz roughly keeps the rows' relative sizes, and brings the largest near 1.
-    sizes = rows.largest_entries(rows.mask(momentum))
-    sizes *= unit_scale(rows.peak(sizes))
-    x, axis = newton_schulz(momentum, rows, steps=5), rows.axis
+    peak = rows.peak(sizes)
+    x, axis = newton_schulz(momentum, rows, steps=5, peak=peak), rows.axis
     # Separation needs the tokens on the first axis, and a matmul's result is free to transpose.
     x, rows = rows.tokens_first(x)
     row_rms, fade, sizes = (jnp.moveaxis(y, axis, 0) for y in (row_rms, fade, sizes))
-    divided, row_rms = RowRms(0.999, clip=3.0).divide(x, row_rms, count, rows, sizes)
-    x = divided.multiplied_out(rows)
+    # Newton–Schulz roughly keeps the rows' relative sizes, and brings the largest near 1.
+    scale, norms = rows.scaled_norms_near(sizes * unit_scale(peak), x)
+    by_rms = RowRms(0.999, clip=3.0).division(scale, norms, None, row_rms, count, rows)
+    x = x * scale * by_rms.gain
     # Separation shifts every row, so the rows that should rest are held back after it.
     x = fade * rows.mask(x + separation.shift(x, rows, max_shift, seed=0, count=count))
     update = _with_diameter(-learning_rate, x, rows, center=center)
-    return jnp.moveaxis(update, 0, axis), jnp.moveaxis(row_rms, 0, axis)
+    return jnp.moveaxis(update, 0, axis), jnp.moveaxis(by_rms.row_rms, 0, axis)
 
 
 def _with_diameter(wanted: Array, x: Array, rows: Rows, *, center: Array | bool) -> Array:

@@ -17,7 +17,7 @@ from hilbert_head._core.transform import (
     zero_count,
     zero_figure,
 )
-from hilbert_head._pieces import directions, monitoring
+from hilbert_head._pieces import directions, stepping
 from hilbert_head._pieces.floor import Floor, estimate_floor
 from hilbert_head._pieces.row_rms import RowRms
 from hilbert_head._state import LeanState
@@ -119,7 +119,7 @@ class _Lean(Rule[LeanState]):
     monitor: bool
 
     holds = ("velocity", *_Estimates._fields)
-    after_shift = staticmethod(monitoring.after_shift)
+    after_shift = staticmethod(stepping.after_shift)
 
     def init(self, head: Head) -> LeanState:
         width, rank, zero = head.width, min(directions.RANK, head.width), head.zero()
@@ -172,20 +172,14 @@ class _Lean(Rule[LeanState]):
         rest = state.gains[-1]
         correction = wanted - rest * along
         lengths = precision.corrected_norms(rest * norms, rest * along, correction, rows)
-        diameter = jnp.asarray(2 * CLIP, grad.dtype)
         applied = clip_factor(lengths, CLIP)
-        # AdamW's entries have size 1, so its rows have norm √d. That makes the learning rate
-        # AdamW's.
-        step = applied * precision.safe_scale(-learning_rate * rows.width**0.5, diameter, rows)
+        step = applied * stepping.step_size(learning_rate, CLIP, rows)
         update = grad * scale * rows.per_column(state.column_gains) * (step * rest * by_rms.gain)
         update += projection.expanded(step * correction, state.basis, rows)
 
         if self.monitor:
-            guarantee = learning_rate * rows.width**0.5 * diameter
-            state = state._replace(
-                cut_share=rows.share(lengths > CLIP),
-                diameter_bound=monitoring.diameter_bound(applied * lengths, CLIP, guarantee, rows),
-            )
+            found = stepping.diameter_bound(applied * lengths / CLIP, learning_rate, CLIP, rows)
+            state = state._replace(cut_share=rows.share(lengths > CLIP), diameter_bound=found)
         return update, state._replace(row_rms=by_rms.row_rms, velocity=velocity), by_rms.finite
 
 
@@ -224,7 +218,7 @@ def _refreshed(grad: Array, state: LeanState, rows: Rows) -> _Estimates:
         return (1 - weight) * before + weight * now
 
     scale, norms = projection.scaled_norms(grad, jnp.where(fresh, 1, old.column_gains), rows)
-    floor = estimate_floor(grad, scale, norms * reciprocal(scale), rows)
+    floor = estimate_floor(grad, scale, norms, rows)
     gain = _ROW_RMS.division(scale, norms, floor, state.row_rms, state.count, rows).gain
 
     squares = projection.column_squares(grad, scale * gain, rows)

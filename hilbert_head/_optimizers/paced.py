@@ -8,7 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from hilbert_head._core import options, precision
 from hilbert_head._core.leaves import Head, Layout
-from hilbert_head._core.numerics import clip_factor, reciprocal
+from hilbert_head._core.numerics import clip_factor, reciprocal, unscaled
 from hilbert_head._core.rows import Rows
 from hilbert_head._core.transform import (
     Number,
@@ -18,7 +18,7 @@ from hilbert_head._core.transform import (
     zero_count,
     zero_figure,
 )
-from hilbert_head._pieces import monitoring
+from hilbert_head._pieces import stepping
 from hilbert_head._pieces.centring import mean_row, should_centre
 from hilbert_head._pieces.limit import check_beta, max_debt
 from hilbert_head._pieces.row_rms import RowRms
@@ -137,7 +137,8 @@ class _Paced(Rule[AnyPacedState]):
     monitor: bool
     debt_dtype: np.dtype | None
 
-    after_shift = staticmethod(monitoring.after_shift)
+    holds = RunningGram.holds
+    after_shift = staticmethod(stepping.after_shift)
 
     def init(self, head: Head) -> AnyPacedState:
         state = PacedState(
@@ -153,9 +154,9 @@ class _Paced(Rule[AnyPacedState]):
 
     def update(
         self, grad: Array, state: AnyPacedState, rows: Rows, learning_rate: Array
-    ) -> tuple[Array, AnyPacedState]:
-        by_rms = RowRms(0.999, fisher=True, relative_eps=self.relative_eps)
-        x, row_rms = by_rms.divide(grad, state.row_rms, state.count, rows)
+    ) -> tuple[Array, AnyPacedState, Array]:
+        row_rms = RowRms(0.999, fisher=True, relative_eps=self.relative_eps)
+        x, by_rms = row_rms.divide(grad, state.row_rms, state.count, rows)
         x = x._replace(gain=_GAIN * x.gain)
         whitened, gram, preconditioner = _WHITENING.whiten(
             x, state.gram, state.preconditioner, state.count, rows
@@ -163,14 +164,20 @@ class _Paced(Rule[AnyPacedState]):
 
         # Error feedback: add what was clipped earlier. Each row then applies a share of its total.
         total = whitened if state.debt is None else whitened + state.debt
-        norms, diameter = rows.norms(total), jnp.asarray(2 * self.clip, total.dtype)
-        radius = precision.clip_radius(diameter, rows)
+        norms = rows.norms(total)
+        radius = precision.clip_radius(jnp.asarray(2 * self.clip, total.dtype), rows)
         applied = (1 - self.beta) * clip_factor((1 - self.beta) * norms, radius)
         update = applied * total
-        mean = mean_row(update, rows, should_centre(self.center, grad, rows))
+        centre = should_centre(self.center, grad, unscaled(x.scale, x.norms), rows)
+        # Reading a 16-bit debt and product again costs no more than a copy of their sum would.
+        coarse = total if rows.eps > 1e-4 or not self.carry else precision.for_long_sums(total)
+        mean = mean_row(applied * coarse, rows, centre)
         clipped = (1 - self.beta) * norms > radius
         state = state._replace(
-            row_rms=row_rms, gram=gram, preconditioner=preconditioner, cut_share=rows.share(clipped)
+            row_rms=by_rms.row_rms,
+            gram=gram,
+            preconditioner=preconditioner,
+            cut_share=rows.share(clipped),
         )
 
         if state.debt is not None:
@@ -181,11 +188,9 @@ class _Paced(Rule[AnyPacedState]):
             kept, mean = lax.optimization_barrier((kept, mean))
             state = state._replace(debt=kept * total, largest_debt=largest_debt)
 
-        # AdamW's entries have size 1, so its rows have norm √d. That makes the learning rate
-        # AdamW's.
-        scale = precision.safe_scale(-learning_rate * rows.width**0.5, diameter, rows)
         if isinstance(state, MonitoredPacedState):
-            guarantee = learning_rate * rows.width**0.5 * diameter
-            found = monitoring.diameter_bound(applied * norms, radius, guarantee, rows)
+            shares = applied * norms * reciprocal(radius)
+            found = stepping.diameter_bound(shares, learning_rate, self.clip, rows)
             state = state._replace(diameter_bound=found)
-        return scale * (update - mean), state
+        update = stepping.step_size(learning_rate, self.clip, rows) * (update - mean)
+        return update, state, by_rms.finite

@@ -84,15 +84,15 @@ class _RowNorm(Rule[RowNormState]):
 
     def update(
         self, grad: Array, state: RowNormState, rows: Rows, learning_rate: Array
-    ) -> tuple[Array, RowNormState]:
-        momentum, _, fade = update_momentum(grad, state.momentum, state.count, rows, self.beta)
-        scale, norms = rows.scaled_norms(momentum)
+    ) -> tuple[Array, RowNormState, Array]:
+        m = update_momentum(grad, state.momentum, state.count, rows, self.beta)
+        scale, norms = rows.scaled_norms_near(m.sizes, m.average)
         # Bias correction scales the rows and their norms alike, so it only acts on eps.
         correction = 1 - jnp.asarray(self.beta, grad.dtype) ** state.count
-        update = momentum * scale * (fade * reciprocal(norms + self.eps * correction * scale))
+        update = m.average * scale * (m.fade * reciprocal(norms + self.eps * correction * scale))
         # Centring comes last. A soft-cap or a z-loss gives the gradient a mean row, which would
         # swamp the rows of rare tokens if it were subtracted before they are normalised.
-        update -= mean_row(update, rows, should_centre(self.center, grad, rows))
+        update -= mean_row(update, rows, should_centre(self.center, grad, m.grad_norms, rows))
         if self.center:  # Equal rows would leave nothing but rounding error.
-            learning_rate *= ~rows.are_equal(momentum, rows.eps)
-        return -learning_rate * update, state._replace(momentum=momentum)
+            learning_rate *= ~rows.are_equal(m.average, rows.eps)
+        return -learning_rate * update, state._replace(momentum=m.average), m.finite

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from hilbert_head._core import options, precision
 from hilbert_head._core.leaves import Head, Layout
-from hilbert_head._core.numerics import reciprocal, safe_sqrt, unit_scale
+from hilbert_head._core.numerics import reciprocal, safe_sqrt, unit_scale, unscaled
 from hilbert_head._core.rows import Rows
 from hilbert_head._core.transform import Number, Rule, Transformation, as_transformation, zero_count
 from hilbert_head._pieces.momentum import update_momentum
@@ -85,26 +85,26 @@ class _Sinkhorn(Rule[SinkhornState]):
 
     def update(
         self, grad: Array, state: SinkhornState, rows: Rows, learning_rate: Array
-    ) -> tuple[Array, SinkhornState]:
-        momentum, newest, fade = update_momentum(grad, state.momentum, state.count, rows, self.beta)
-        x = self.beta * momentum + newest
-        x *= unit_scale(rows.peak(x))  # This keeps the squares below in range.
-        norms = rows.norms(x)
-        x *= jnp.where(norms <= self.threshold * rows.mean(norms), 0, reciprocal(norms))
+    ) -> tuple[Array, SinkhornState, Array]:
+        m = update_momentum(grad, state.momentum, state.count, rows, self.beta)
+        x = self.beta * m.average + m.newest
+        scale, norms = rows.scaled_norms_near(m.sizes, x)
+        sizes = unscaled(scale, norms) * unit_scale(rows.peak(m.sizes))  # Their sum is in range.
+        x, moves = x * scale, sizes > self.threshold * rows.mean(sizes)
 
         # Each scaling replaces the one before it on the same axis, so only the gains need updating,
         # and no balanced copy of the head is stored. A factor common to all columns cancels when
         # the rows are scaled. It is chosen so that no column's gain is below 1, and no row's norm
-        # underflows.
-        row_gain = jnp.ones_like(norms)
-        for _ in range(5):
-            column_norms = safe_sqrt(rows.sum((x * row_gain) ** 2))
+        # underflows. The bound rests on the last scaling alone, so that one reads x itself.
+        row_gain, coarse = moves * reciprocal(norms), precision.for_long_sums(x)
+        for rows_of in (coarse, coarse, coarse, coarse, x):
+            column_norms = safe_sqrt(rows.sum((coarse * row_gain) ** 2))
             column_gain = column_norms.max() * reciprocal(column_norms)
-            row_gain = reciprocal(rows.norms(x * column_gain))
+            row_gain = moves * reciprocal(rows.norms(rows_of * column_gain))
 
         diameter = jnp.asarray(2, x.dtype)
-        update = x * column_gain * (fade * row_gain * precision.clip_radius(diameter, rows))
+        update = x * column_gain * (m.fade * row_gain * precision.clip_radius(diameter, rows))
         scale = precision.safe_scale(
             -learning_rate * self.update_rms * rows.width**0.5, diameter, rows
         )
-        return scale * update, state._replace(momentum=momentum)
+        return scale * update, state._replace(momentum=m.average), m.finite

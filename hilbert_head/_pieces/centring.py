@@ -19,7 +19,7 @@ _ROUNDING = 0.02
 _COLUMNS, _NARROW = 16, 256
 
 
-def should_centre(center: bool | None, grad: Array, rows: Rows) -> Array | bool:
+def should_centre(center: bool | None, grad: Array, row_norms: Array, rows: Rows) -> Array | bool:
     """The user's choice, or else whether the gradient shows that centring loses nothing.
 
     A shift that all rows share changes the loss by its product with the sum of the gradient's rows.
@@ -29,11 +29,10 @@ def should_centre(center: bool | None, grad: Array, rows: Rows) -> Array | bool:
     """
     if center is not None:
         return center
-    grad = lax.stop_gradient(rows.mask(grad))
-    row_norms = rows.true_norms(grad)
+    sample = lax.stop_gradient(grad).astype(rows.dtype)
     if rows.width > _NARROW:
-        grad = jnp.take(grad, np.arange(_COLUMNS), 1 - rows.axis, mode="clip")
-    sample = grad * unit_scale(rows.peak(row_norms))
+        sample = jnp.take(sample, np.arange(_COLUMNS), 1 - rows.axis, mode="clip")
+    sample *= unit_scale(rows.peak(row_norms))
     sums_to_zero = rows.sum(sample) ** 2 < _ROUNDING**2 * rows.sum(sample**2)
     return sums_to_zero.all() & (rows.mask(row_norms, 1) > 0).all()
 

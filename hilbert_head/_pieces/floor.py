@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hilbert_head._core.numerics import reciprocal, safe_sqrt
+from hilbert_head._core.numerics import reciprocal, safe_sqrt, unscaled
 from hilbert_head._core.rows import Rows
 
 # No row counts for more than one part in this many when the norm of an occurrence is estimated.
@@ -41,7 +41,7 @@ class Floor(NamedTuple):
 
 
 def estimate_floor(grad: Array, scales: Array, norms: Array, rows: Rows) -> Floor:
-    """`scales` bring the gradient's rows to a moderate size, and `norms` are their true norms.
+    """From a gradient and its `Rows.scaled_norms`.
 
     In a small batch, most of the norms' total belongs to tokens that occur once or a few times, so
     their geometric mean, weighted by themselves, stands in for k. In a batch that covers much of
@@ -49,7 +49,8 @@ def estimate_floor(grad: Array, scales: Array, norms: Array, rows: Rows) -> Floo
     the blend follows the share of the vocabulary that is covered, which is the mean norm over k.
     It also fades out under a teacher's soft labels, where no token is absent.
     """
-    norms = norms * reciprocal(rows.peak(norms))
+    norms = unscaled(scales, norms)
+    norms *= reciprocal(rows.peak(norms))
     largest = _largest_ordinary(norms, rows)
     capped = jnp.minimum(norms, largest)
     logs = jnp.log(jnp.where(capped < jnp.finfo(norms.dtype).tiny, 1, capped))

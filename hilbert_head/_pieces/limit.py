@@ -106,7 +106,7 @@ class _Limit(Rule[LimitDiameterState]):
 
     def update(
         self, x: Array, state: LimitDiameterState, rows: Rows, max_diameter: Array
-    ) -> tuple[Array, LimitDiameterState]:
+    ) -> tuple[Array, LimitDiameterState, Array]:
         """Unlike the clip inside `paced`, this takes rows of any size, and its result is final.
 
         So it clips the values as they will be once they are cast to the gradient's type. The bound
@@ -121,15 +121,15 @@ class _Limit(Rule[LimitDiameterState]):
         radius = precision.clip_radius(precision.less_underflow(max_diameter, rows), rows)
         total = rows.mask(x if state.debt is None else x + state.debt)
         due = rounded((1 - self.beta) * total)
-        scale, norms = rows.scaled_norms(due)
-        clipped = norms > radius * scale
+        scale, norms = rows.scaled_norms_near(rows.largest_entries(due), due)
+        clipped, finite = norms > radius * scale, rows.all_finite(norms)
         # A clipped row is multiplied by `scale` and `gain` in turn, as their product could
         # underflow.
         gain = radius * precision.cast_margin(rows.dtype, norm_share=0.5) * reciprocal(norms)
         update = rounded(jnp.where(clipped, due * scale * gain, due))
         state = state._replace(cut_share=rows.share(clipped))
         if state.debt is None:
-            return update, state
+            return update, state, finite
 
         # The norm of each row's residual, in clipped updates.
         most = max_debt(self.beta)
@@ -137,4 +137,5 @@ class _Limit(Rule[LimitDiameterState]):
         due_now = jnp.where(norms > 0, due_now, 0)
         behind = due_now / (1 - self.beta) - jnp.minimum(due_now, 1)
         debt = jnp.where(behind > most, due * scale * (most * gain), total - update)
-        return update, state._replace(debt=debt, largest_debt=rows.max(jnp.clip(behind, 0, most)))
+        largest_debt = rows.max(jnp.clip(behind, 0, most))
+        return update, state._replace(debt=debt, largest_debt=largest_debt), finite

@@ -64,12 +64,15 @@ class _NewtonSchulz(StatelessRule):
     steps: Number
 
     def update(self, grad: Array, state: Any, rows: Rows, _: Array) -> tuple[Array, Any]:
-        return map_by_token(newton_schulz, grad, rows, steps=self.steps), state
+        peak = rows.peak(grad)
+        return map_by_token(newton_schulz, grad, rows, steps=self.steps, peak=peak), state
 
 
-def newton_schulz(x: Array, rows: Rows, *, steps: Array | int) -> Array:
-    """Divides by the Frobenius norm and iterates `steps` times. Call it inside `by_token`."""
-    peak = rows.peak(rows.largest_entries(rows.mask(x)))  # `hilbert` needs those too.
+def newton_schulz(x: Array, rows: Rows, *, steps: Array | int, peak: Array) -> Array:
+    """Divides by the Frobenius norm and iterates `steps` times. Call it inside `by_token`.
+
+    `peak` is at least the largest entry of `x`, and not many orders of magnitude more.
+    """
     # A momentum that has decayed to the edge of underflow holds only rounding, and counts as zero.
     scale = unit_scale(peak) * (peak > 16 * jnp.finfo(x.dtype).tiny)
     rounds, first = divmod(steps - 1, _STEPS_PER_GRAM)

@@ -44,7 +44,7 @@ def normalize_rows(
 class _UnitRows(StatelessRule):
     def update(self, x: Array, state: Any, rows: Rows, _: Array) -> tuple[Array, Any]:
         x = rows.mask(x)
-        scale, norms = rows.scaled_norms(x)
+        scale, norms = rows.scaled_norms_near(rows.largest_entries(x), x)
         return x * scale * reciprocal(norms), state
 
 

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from hilbert_head._core import options
 from hilbert_head._core.leaves import Head, Layout
-from hilbert_head._core.numerics import hypot, reciprocal, safe_sqrt, saturated
+from hilbert_head._core.numerics import hypot, reciprocal, safe_sqrt, saturated, unscaled
 from hilbert_head._core.rows import Rows, ScaledRows
 from hilbert_head._core.transform import Number, Rule, Transformation, as_transformation, zero_count
 from hilbert_head._pieces.floor import Floor, estimate_floor
@@ -106,19 +106,17 @@ class RowRms(Rule[RowRmsState]):
 
     def update(
         self, grad: Array, state: RowRmsState, rows: Rows, _: Array
-    ) -> tuple[Array, RowRmsState]:
-        x, row_rms = self.divide(grad, state.row_rms, state.count, rows)
-        return x.multiplied_out(rows), state._replace(row_rms=row_rms)
+    ) -> tuple[Array, RowRmsState, Array]:
+        x, by_rms = self.divide(grad, state.row_rms, state.count, rows)
+        return grad * x.scale * x.gain, state._replace(row_rms=by_rms.row_rms), by_rms.finite
 
     def divide(
-        self, x: Array, row_rms: Array, count: Array, rows: Rows, sizes: Array | None = None
-    ) -> tuple[ScaledRows, Array]:
-        """The divided rows, and their new RMS. `sizes` is for `Rows.scaled_norms`."""
-        scale, norms = rows.scaled_norms(rows.mask(x), sizes)
-        true_norms = saturated(norms * reciprocal(scale))
-        floor = estimate_floor(x, scale, true_norms, rows) if self.fisher else None
+        self, grad: Array, row_rms: Array, count: Array, rows: Rows
+    ) -> tuple[ScaledRows, Division]:
+        scale, norms = rows.scaled_norms(grad.astype(rows.dtype))
+        floor = estimate_floor(grad, scale, norms, rows) if self.fisher else None
         by_rms = self.division(scale, norms, floor, row_rms, count, rows)
-        return ScaledRows(x, scale, norms, by_rms.gain), by_rms.row_rms
+        return ScaledRows(grad, scale, norms, by_rms.gain), by_rms
 
     def division(
         self,
@@ -133,7 +131,7 @@ class RowRms(Rule[RowRmsState]):
 
         The state holds the bias-corrected root, as a mean square would overflow at norms of 1e19.
         """
-        newest, known = saturated(norms * reciprocal(scale)), jnp.abs(row_rms)
+        newest, known = unscaled(scale, norms), jnp.abs(row_rms)
         peak, known_peak, unmarked_peak = rows.peaks(newest, known, jnp.maximum(row_rms, 0))
         finite = jnp.isfinite(peak)
         if floor is not None:

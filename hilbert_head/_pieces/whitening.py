@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from hilbert_head._core import options, precision
 from hilbert_head._core.leaves import Head, Layout
-from hilbert_head._core.numerics import magnitude, reciprocal, safe_sqrt, unit_scale, when
+from hilbert_head._core.numerics import reciprocal, safe_sqrt, unit_scale, when
 from hilbert_head._core.rows import Devices, Rows, ScaledRows
 from hilbert_head._core.sharding import Split, by_token
 from hilbert_head._core.transform import Number, Rule, Transformation, as_transformation, zero_count
@@ -78,25 +78,27 @@ class RunningGram(Rule[RunningGramState]):
     every: Number
     max_gain: Number | None
 
+    holds = ("gram", "preconditioner")
+
     def init(self, head: Head) -> RunningGramState:
         return RunningGramState(zero_count(), head.zeros_square(), head.zeros_square())
 
     def update(
         self, grad: Array, state: RunningGramState, rows: Rows, _: Array
-    ) -> tuple[Array, RunningGramState]:
-        scale, norms = rows.scaled_norms(rows.mask(grad))
+    ) -> tuple[Array, RunningGramState, Array]:
+        scale, norms = rows.scaled_norms(grad.astype(rows.dtype))
         x = ScaledRows(grad, scale, norms, gain=reciprocal(scale))
         update, *squares = self.whiten(x, state.gram, state.preconditioner, state.count, rows)
-        return update, RunningGramState(state.count, *squares)
+        return update, RunningGramState(state.count, *squares), rows.all_finite(norms)
 
     def whiten(
         self, x: ScaledRows, gram: Array, preconditioner: Array, count: Array, rows: Rows
     ) -> tuple[Array, Array, Array]:
-        """X P, R and P.
+        """X P, R and P. Those two stay as they are if X is not finite.
 
         Both matmuls take their operands in 16 bits on an accelerator, where float16 has little
         range. So X P is taken of rows of moderate size, which get their gains afterwards, and XᵀX
-        of rows whose largest norm is near 1.
+        of rows whose largest norm is near 1. Only bfloat16 rows go into X P as they are.
         """
         # The count stops at the largest int32, which is no multiple of `every`. There is no P yet
         # if the count was set by hand.
@@ -104,20 +106,21 @@ class RunningGram(Rule[RunningGramState]):
             (count <= self.every)
             | (count % self.every == 0)
             | (count == jnp.iinfo(count.dtype).max)
-            | ~preconditioner.any()
+            | (preconditioner[0, 0] == 0)
         )
         gain = jnp.where(x.norms == 0, 0, x.gain)
-        weights = gain * unit_scale(rows.max(magnitude(gain * x.norms)))
+        peak = rows.peak(gain * x.norms)
+        weights, due = gain * unit_scale(peak), due & jnp.isfinite(peak)
 
         # A bfloat16 gradient goes in as it came, so that no float32 copy is stored or resharded.
         arrays = x.unscaled.astype(rows.dtype), x.scale, weights, gram, preconditioner
         takes = Split.HEAD, Split.PER_ROW, Split.PER_ROW, Split.SQUARE, Split.SQUARE
-        sharded = by_token(_precondition, rows, takes, (Split.HEAD, Split.SQUARE, Split.SQUARE))
-        product, gram, preconditioner = sharded(*arrays, due=due, rule=self)
-        diagonal = jnp.sum(preconditioner * jnp.eye(rows.width, dtype=gram.dtype), 0)
-        # Without the barrier, XLA fuses that sum into the loops over the head, which slows a CPU.
-        diagonal = lax.optimization_barrier(jnp.expand_dims(diagonal, rows.axis))
-        return x.gain * product * diagonal, gram, preconditioner
+        returns = Split.HEAD, Split.NONE, Split.SQUARE, Split.SQUARE
+        sharded = by_token(_precondition, rows, takes, returns)
+        product, diagonal, gram, preconditioner = sharded(*arrays, due=due, rule=self)
+        if rows.dtype == jnp.bfloat16:  # Only a row near the largest float can have overflowed.
+            product = jnp.where(jnp.isfinite(product), rows.mask(product), 0) * x.scale
+        return x.gain * product * rows.per_column(diagonal), gram, preconditioner
 
 
 def _precondition(
@@ -130,7 +133,7 @@ def _precondition(
     *,
     due: Array,
     rule: RunningGram,
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, Array, Array, Array]:
     """The part of `whiten` that needs whole rows on each device.
 
     The product lacks P's diagonal, by which the caller multiplies its columns. P's largest entries
@@ -145,10 +148,13 @@ def _precondition(
         )
 
     r, p = when(due, refresh, (gram, preconditioner))
-    matmul = functools.partial(precision.one_pass, round_result=True)
+    as_stored = grad.dtype == jnp.bfloat16
+    matmul = functools.partial(precision.one_pass, round_result=True, bfloat16=as_stored)
     whole = rows.square_devices.gather(p)
-    whole *= reciprocal(jnp.diagonal(whole))
-    return rows.matmul(rows.mask(grad) * scale, whole, matmul), r, p
+    # Without the barrier, XLA would look the diagonal up in the loops over the head, slowing a CPU.
+    diagonal = lax.optimization_barrier(jnp.diagonal(whole))
+    x = grad.astype(p.dtype) if as_stored else rows.mask(grad) * scale
+    return rows.matmul(x, whole * reciprocal(diagonal), matmul), diagonal, r, p
 
 
 def _average(old: Array, newest: Array, decay: Array | float, devices: Devices) -> Array:
@@ -180,9 +186,8 @@ def _inverse_root(
     shift = jnp.maximum(jnp.asarray(damping / width, r.dtype), _LEAST_DAMPING)
 
     def next_factor(m: Array, floor: Array) -> tuple[Array, Array]:
-        stretch = 3 / (1 + floor + floor * floor)
-        gain = jnp.sqrt(stretch) / 2
-        return gain * (3 * eye - stretch * m), gain * (3 - stretch * floor * floor) * floor
+        gain, stretch, floor = _stretched(floor)
+        return gain * (3 * eye - stretch * m), floor
 
     def step(_: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         p, m, factor, floor = carry
@@ -196,15 +201,26 @@ def _inverse_root(
     p, floor = next_factor(m, least_root)
     # The loop is unrolled, as `when` asks. A traced damping gets the steps that the least needs.
     least = max(damping / width if isinstance(damping, int | float) else 0, _LEAST_DAMPING)
-    steps = math.ceil(math.log(1 + 1 / least, 2.5) / 2) + 2
-    p, m, *_ = lax.fori_loop(0, steps, step, (p, m, devices.gather(p), floor), unroll=True)
+    steps = _steps_to_converge(math.sqrt(least / (1 + least)), float(jnp.finfo(r.dtype).eps))
+    p, m, *_ = lax.fori_loop(1, steps, step, (p, m, devices.gather(p), floor), unroll=True)
     whitened_trace = devices.sum(jnp.sum(matmul(r, devices.gather(p)) * p))
     keeps_size = safe_sqrt(trace * reciprocal(whitened_trace))
     p *= keeps_size if max_gain is None else jnp.minimum(keeps_size, max_gain * least_root)
 
     # If rounding has given R an eigenvalue below -shift, M diverges and P is useless. Keep the
-    # previous P then, or the identity if there is none, so that the head goes on training. A NaN in
-    # R came from the gradient, and is passed on so that the user sees it.
+    # previous P then, or the identity if there is none, so that the head goes on training.
     converged = (whitened_trace > 0) & (devices.sum(jnp.sum(m * m)) < 1.01 * width + 1)
     previous = jnp.where(devices.sum(jnp.sum(previous * eye)) > 0, previous, eye)
-    return jnp.where(converged | jnp.isnan(trace), p, previous)
+    return jnp.where(converged, p, previous)
+
+
+def _stretched(floor: Number) -> tuple[Number, Number, Number]:
+    """The coefficients of the step that raises this floor most, and the floor that it leaves."""
+    stretch = 3 / (1 + floor + floor * floor)
+    gain = stretch**0.5 / 2
+    return gain, stretch, gain * (3 - stretch * floor * floor) * floor
+
+
+def _steps_to_converge(floor: float, eps: float) -> int:
+    """Until the floor is 1 but for rounding. In float32 that is to the 16 bits of `three_pass`."""
+    return 0 if floor > 1 - 128 * eps else 1 + _steps_to_converge(_stretched(floor)[2], eps)

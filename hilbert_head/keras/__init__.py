@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import keras
 
 from hilbert_head._core.options import number
-from hilbert_head._model import lean_adamw, with_head
-from hilbert_head._model.find import KEEP_PLAIN, find_heads
-from hilbert_head._model.partition import LOGGER, vocab_axis_for
+from hilbert_head._model.finding.find import KEEP_PLAIN, find_heads
+from hilbert_head._model.routing import lean_adamw, with_head
+from hilbert_head._model.routing.partition import LOGGER, vocab_axis_for
 from hilbert_head.keras import _stock
 from hilbert_head.keras._heads import Peers, position, read
 from hilbert_head.keras._optimizer import RULES, PacedHead

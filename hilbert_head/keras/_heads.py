@@ -16,7 +16,7 @@ import jax
 import keras
 
 from hilbert_head._core.leaves import Leaf
-from hilbert_head._model.find import Model, read_model
+from hilbert_head._model.finding.find import Model, read_model
 
 Variables = Sequence[keras.Variable]
 

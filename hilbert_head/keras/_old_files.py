@@ -10,7 +10,7 @@ from typing import Any
 import keras
 from keras.src.backend.common.global_state import get_global_attribute
 
-from hilbert_head._model.find import find_heads
+from hilbert_head._model.finding.find import find_heads
 from hilbert_head.keras._heads import Peers, Variables, read, tail
 
 

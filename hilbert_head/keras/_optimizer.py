@@ -12,7 +12,7 @@ from keras.optimizers import LossScaleOptimizer
 from keras.src.utils.naming import auto_name
 
 from hilbert_head._core.leaves import Leaf, named_leaves, with_leaves
-from hilbert_head._model.partition import LOGGER
+from hilbert_head._model.routing.partition import LOGGER
 from hilbert_head._optimizers.lean import lean
 from hilbert_head._optimizers.paced import paced
 from hilbert_head.keras import _old_files

@@ -230,9 +230,9 @@ def test_a_full_disk_keeps_the_last_checkpoint(tiny):
     assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["1", "2"]
 
 
-def test_a_run_of_release_1_on_data_that_it_misread_points_to_the_changelog(refusal):
+def test_a_run_of_release_1_on_data_that_it_misread_is_refused(refusal):
     shutil.copytree(freeze.RELEASES[0], ".", dirs_exist_ok=True)
     Path("corpus.json").write_text(json.dumps([{"text": Path("corpus.txt").read_text()[9:]}]))
     message = refusal("train", "--out", "run", "--resume", "--data", "corpus.json")
-    assert "CHANGELOG.md" in message
+    assert "ran on other data" in message
     assert config.load("run/config.json").data == ("corpus.txt",)

@@ -48,6 +48,29 @@ def test_paced_keeps_the_formula_the_descent_and_the_bound(accelerator, width, a
         assert ref.diameter(update) <= 0.2 * width**0.5
 
 
+@pytest.mark.as_on("cuda")
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_bfloat16_gradient_goes_into_the_product_unscaled_and_loses_nothing_by_it(axis):
+    grads = [x.astype(jnp.bfloat16) for x in ref.bursts(ref.widened(256), 3)]
+    tx = hh.paced(0.1, vocab_axis=axis)
+    for scale in (2.0**-80, 1, 2.0**90):
+        found = on_axis(tx, [x * x.dtype.type(scale) for x in grads], axis)
+        # Rounding the update and the debt to bfloat16 makes most of this error.
+        assert max(map(ref.error, found, ref.paced(grads, 0.1))) < 0.012
+    largest = [np.sign(x) * jnp.finfo(x.dtype).max for x in grads]
+    assert all(0 < ref.diameter(x) <= 0.2 * 256**0.5 for x in on_axis(tx, largest, axis))
+
+
+@pytest.mark.as_on("cuda")
+def test_long_sums_lose_little_by_reading_a_copy_in_bfloat16():
+    grads = ref.bursts(ref.widened(256), 3)
+    balanced = on_axis(hh.sinkhorn(1.0, threshold=0, **AXIS), grads, 0)
+    assert 1e-6 < max(map(ref.error, balanced, ref.sinkhorn(grads, 1, threshold=0))) < 5e-4
+    assert max(ref.lengths(x).max() for x in balanced) <= 0.18 * 256**0.5
+    for update in on_axis(hh.paced(1.0, center=True, **AXIS), grads, 0):
+        assert 1e-6 < ref.rms(update.mean(0)) / ref.rms(update) < 2e-4
+
+
 @pytest.mark.slow(but="cuda-0|tpu-1")
 @pytest.mark.parametrize("axis", [0, 1])
 def test_the_gram_matrix_and_its_inverse_root(accelerator, axis):

@@ -41,6 +41,20 @@ def test_imports_point_down(part):
     assert parts_imported_by(part) <= set(LEVELS[: LEVELS.index(part) + 1])
 
 
+@pytest.mark.parametrize(
+    ("subject", "may_import"),
+    [("finding", {"finding"}), ("routing", {"finding", "routing"}), ("moving", {"moving"})],
+)
+def test_of_a_models_three_subjects_only_routing_needs_another(subject, may_import):
+    found = [name for x in (PACKAGE / "_model" / subject).glob("*.py") for name in imports(x)]
+    assert {name[2] for name in found if name[:2] == ["hilbert_head", "_model"]} == may_import
+
+
+def test_the_core_names_no_rule_and_no_rules_state():
+    text = "".join(path.read_text() for path in (PACKAGE / "_core").glob("*.py"))
+    assert not re.findall(r"\b(lean|paced|rownorm|sinkhorn|momentum|debt|row_rms)\b", text)
+
+
 @pytest.mark.parametrize("part", USERS)
 def test_the_commands_use_only_public_names(part):
     assert parts_imported_by(part) <= {part, "the public names", "__version__", *hh.__all__}

@@ -69,6 +69,13 @@ def assert_same_arrays(found, stored):
     assert sorted(next(contents)) == sorted(next(contents))
 
 
+def assert_same_step(found, released, release, rule):
+    if int(release.name) < SAME_RULE_SINCE.get(rule, 1):
+        ref.assert_goes_on(found, released)
+    else:  # `paced`'s floor has been refined since, which moves these updates by 0.5%.
+        assert ref.error(found, released) < ref.limit(0.01 if rule == "paced" else 1e-4)
+
+
 def assert_one_step_later(found, released):
     chex.assert_trees_all_equal_shapes_and_dtypes(found, released)
     chex.assert_tree_all_finite(found)
@@ -85,10 +92,7 @@ def test_state_opens_and_continues(release, index, name, options):
     for key, found in update.items():
         tokens = options.get("vocab_size")
         pair = (x.T[:tokens] if key == "kernel" else x for x in (found, expected[key]))
-        if int(release.name) < SAME_RULE_SINCE.get(name, 1):
-            ref.assert_goes_on(*pair)
-        else:  # `paced`'s floor has been refined since, which moves these updates by 0.5%.
-            assert ref.error(*pair) < ref.limit(0.01 if name == "paced" else 1e-4)
+        assert_same_step(*pair, release, name)
     assert_one_step_later(after, wanted)
 
 
@@ -100,7 +104,7 @@ def test_a_whole_models_state_opens_and_continues(release, index, name):
     update, after = tx.update(freeze.model_gradient(name, 2), state, params)
     layer, leaf = ("embed", "embedding") if name == "tied" else ("lm_head", "kernel")
     heads = (x.pop(layer)[leaf] for x in (update, expected))
-    ref.assert_goes_on(*(x if name == "tied" else x.T for x in heads))
+    assert_same_step(*heads, release, "paced")
     assert max(jax.tree.leaves(jax.tree.map(ref.error, update, expected))) < 1e-4
     assert_one_step_later(after, wanted)
 
@@ -175,7 +179,7 @@ def test_an_nnx_checkpoint_in_any_layout_resumes_through_adapt_state(folder):
     before = np.array(model.lm_head.kernel[...])
     freeze.nnx_step(model, optimizer)
     wanted = np.load(folder.with_name(f"{folder.stem}_next_head.npy"))
-    ref.assert_goes_on((model.lm_head.kernel[...] - before).T, (wanted - before).T)
+    assert_same_step(model.lm_head.kernel[...] - before, wanted - before, folder.parent, "paced")
 
 
 @pytest.mark.parametrize("name", ["paced", "scale_by_row_rms"])

@@ -52,7 +52,13 @@ def compiled(tx, x):
 
 
 def holds_a_fair_share(update, x):
-    """No array on a device is larger than its shard of the head `x`, but for a little padding."""
+    """No array on a device is larger than its shard of the head `x`, but for a little padding.
+
+    Of a replicated head that is the whole, so there a device may be sent the other devices' rows of
+    the update, and little else.
+    """
+    if x.sharding.is_fully_replicated:
+        assert hlo.compiled_cost(update.as_text(), 8)["bytes"] <= 1.1 * x.nbytes
     shard = math.prod(x.sharding.shard_shape(x.shape))
     return hlo.largest_array(update.as_text()) <= 1.01 * shard
 

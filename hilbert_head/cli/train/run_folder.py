@@ -21,7 +21,7 @@ from hilbert_head.cli.train.config import Config
 from hilbert_head.cli.train.data import Corpus, bucket
 from hilbert_head.cli.train.step import State
 
-FORMAT, _READER = 1, 3  # The versions of the folder, and of the rules that read its data.
+FORMAT = 1
 Record = dict[str, float]
 _RECORD_KEYS = {"step", "val_loss", "step_diameter", "closest_pair", "hilbert_rms"}
 _FILES = {"config.json", "run.json", "tokenizer.json", "metrics.jsonl", "compare.json"}
@@ -129,15 +129,13 @@ def _check_same_run(path: epath.Path, config: Config, facts: dict[str, Any]) -> 
         raise InputError(f"{path} was written by a newer hilbert_head. Upgrade to resume.")
     old = dict(configs.flatten(configs.load(settings)))
     for key, value in fixed_settings(config).items():
-        # Up to 0.3.0, a run that set no momentum stored 0. Its first command must still resume it.
-        if value != old[key] and (key, value, old[key]) != ("paced.beta", None, 0):
+        if value != old[key]:
             raise InputError(
                 f"{path} ran with {key} = {old[key]}, not {value}. Resume with its own settings, "
                 "or give another --out."
             )
     if old_facts["data"] != facts["data"]:
-        upgrade = " If it is unchanged, see CHANGELOG.md." * (old_facts.get("reader") != _READER)
-        raise InputError(f"{path} ran on other data. Restore it, or give another --out.{upgrade}")
+        raise InputError(f"{path} ran on other data. Restore it, or give another --out.")
 
 
 class RunFolder(contextlib.ExitStack):
@@ -167,7 +165,7 @@ class RunFolder(contextlib.ExitStack):
         else:
             for name in ("metrics.jsonl", "tokenizer.json"):
                 (self.path / name).unlink(missing_ok=True)
-        self._write("run.json", json.dumps(facts | {"reader": _READER}) + "\n")
+        self._write("run.json", json.dumps(facts) + "\n")
         self._write("config.json", msgspec.json.format(msgspec.json.encode(config)).decode() + "\n")
         if is_remote(self.path):  # There an emptied folder vanishes under Orbax.
             self._write("checkpoints/.keep", "")

@@ -17,7 +17,7 @@ from jax import Array, lax
 from hilbert_head._core import options, sharding
 from hilbert_head._core.leaves import named_leaves, with_leaves
 from hilbert_head._core.numerics import unit_scale
-from hilbert_head._model.matching import group_of, sources
+from hilbert_head._model.moving.matching import group_of, sources
 from hilbert_head._state import LeanState, PacedState
 
 Arrays = dict[str, Any]  # By path.

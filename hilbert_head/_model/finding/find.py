@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from hilbert_head._core.leaves import Leaf
-from hilbert_head._model import names
-from hilbert_head._model.names import has, slashed
+from hilbert_head._model.finding import names
+from hilbert_head._model.finding.names import has, slashed
 
 _NO_HEAD, _PLAIN = "no language-model head is being trained, so keep", "your plain optimizer"
 KEEP_PLAIN = f"{_NO_HEAD} {_PLAIN}"
@@ -64,6 +64,17 @@ def find_heads(
         return tables
     problem = "Found no matrix that is surely the head."
     raise refusal(problem, tables or _largest(model.layers))
+
+
+def find_untied_heads(model: Model, head: str | Sequence[str] | None, call: str) -> list[Leaf]:
+    heads = find_heads(model, head, call)
+    if head is None and heads and heads[0] in model.tables:
+        raise ValueError(
+            f"Found no head apart from the token table {heads[0]}, so the model seems to be tied. "
+            f"To train the table as the head, label with {call.format(heads[0].path)}. If the "
+            "model is untied, pass its head as head=."
+        )
+    return heads
 
 
 def read_model(

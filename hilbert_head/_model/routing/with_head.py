@@ -8,15 +8,15 @@ from jax.typing import ArrayLike, DTypeLike
 
 from hilbert_head._core.leaves import Leaf
 from hilbert_head._core.transform import Transformation
-from hilbert_head._model.find import KEEP_PLAIN, Model, find_heads, is_tied
-from hilbert_head._model.partition import (
+from hilbert_head._model.finding.find import KEEP_PLAIN, Model, find_heads, is_tied
+from hilbert_head._model.routing.partition import (
     Groups,
     axis_of,
     description,
     partition_at_heads,
     vocab_axis_for,
 )
-from hilbert_head._model.whole_model import refuse_wrappers
+from hilbert_head._model.routing.whole_model import refuse_wrappers
 from hilbert_head._optimizers.paced import DEFAULT_BETA, clip_or_default, paced
 
 _CENTRING = {

@@ -3,9 +3,9 @@
 from collections import Counter
 
 from hilbert_head._core.leaves import Leaf
-from hilbert_head._model import names
-from hilbert_head._model.find import Model
-from hilbert_head._model.names import has
+from hilbert_head._model.finding import names
+from hilbert_head._model.finding.find import Model
+from hilbert_head._model.finding.names import has
 
 _LINEAR = r"kernel|weight|w[a-z]?\d?|\w*proj\w*|mlp|einsum|linear|dense|up|down|gate|qkv"
 _NOT_HIDDEN = r"conv\w*|patch|head|classifier|score|logits?\w*|unembed\w*"

@@ -1,34 +1,17 @@
-"""Finding the head in a parameter tree, and labelling it for `optax.partition`."""
+"""Labels that send the head to its own optimizer in `optax.partition`."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import optax
 
 from hilbert_head._core import options
 from hilbert_head._core.leaves import Leaf, named_leaves, with_leaves
-from hilbert_head._model import find
-from hilbert_head._model.jobs import jobs
-from hilbert_head._model.trees import absent_leaves, is_whole_box
-
-
-class FoundHead(NamedTuple):
-    """Where `find_head` found the head.
-
-    Attributes:
-        path: Its path in the parameter tree, with "/" between levels.
-        shape: Its shape.
-        vocab_axis: The axis that holds the tokens, or None where the tree does not show it.
-    """
-
-    path: str
-    shape: tuple[int, ...]
-    vocab_axis: int | None
-
-
-def model_of(params: optax.Params) -> find.Model:
-    return find.read_model(named_leaves(params), absent_leaves(params))
+from hilbert_head._model.finding import find
+from hilbert_head._model.finding.in_tree import model_of
+from hilbert_head._model.finding.trees import is_whole_box
+from hilbert_head._model.routing.jobs import jobs
 
 
 def _label_tree(params: optax.Params, labels: list[str]) -> Any:
@@ -42,17 +25,6 @@ def labels_for(params: optax.Params, heads: list[Leaf]) -> Any:
     paths = {x.path for x in heads}
     labels = ["head" if x.path in paths else "body" for x in named_leaves(params)]
     return _label_tree(params, labels)
-
-
-def _untied_heads(model: find.Model, head: str | Sequence[str] | None, call: str) -> list[Leaf]:
-    heads = find.find_heads(model, head, call)
-    if head is None and heads and heads[0] in model.tables:
-        raise ValueError(
-            f"Found no head apart from the token table {heads[0]}, so the model seems to be tied. "
-            f"To train the table as the head, label with {call.format(heads[0].path)}. If the "
-            "model is untied, pass its head as head=."
-        )
-    return heads
 
 
 def _check_axes(model: find.Model, heads: list[Leaf], vocab_axis: int | None) -> None:
@@ -94,7 +66,9 @@ def head_labels(
     model = model_of(params)
     if not model.leaves:  # `optax.tree.map_params` probes with such a tree.
         return params
-    heads = _untied_heads(model, head, "functools.partial(hilbert_head.head_labels, head={!r})")
+    heads = find.find_untied_heads(
+        model, head, "functools.partial(hilbert_head.head_labels, head={!r})"
+    )
     _check_axes(model, heads, vocab_axis)
     return labels_for(params, heads)
 
@@ -136,31 +110,3 @@ def model_labels(
     labels = {x.path: job for x, job in zip(model.leaves, jobs(model), strict=True)}
     labels |= {x.path: "head" for x in heads}
     return _label_tree(params, [labels[x.path] for x in model.leaves])
-
-
-def find_head(
-    params: optax.Params, *, head: str | Sequence[str] | None = None, allow_tied: bool = False
-) -> FoundHead | tuple[FoundHead, ...]:
-    """What `head_labels` would pick, with the axis that the whole tree shows.
-
-    A transformation sees the head alone, so pass that axis on as `vocab_axis=`.
-
-    Args:
-        params: The parameter tree.
-        head: As for `head_labels`. A list of paths gives a tuple of results.
-        allow_tied: Whether a tied embedding will do, as it does for `with_paced_head`.
-
-    Returns:
-        A `FoundHead`, or a tuple of them if `head` is a list.
-
-    Examples:
-        >>> hh.find_head({"embed": jnp.zeros((9, 4)), "output_proj": jnp.zeros((4, 9))})
-        FoundHead(path='output_proj', shape=(4, 9), vocab_axis=1)
-    """
-    model = model_of(params)
-    search = find.find_heads if allow_tied else _untied_heads
-    heads = search(model, head, "find_head(..., head={!r})")
-    if not heads:
-        raise ValueError("The head is masked. Pass the model's whole parameter tree.")
-    found = tuple(FoundHead(x.path, x.shape, find.vocab_axis_of(model, x)) for x in heads)
-    return found[0] if head is None or isinstance(head, str) else found

@@ -11,8 +11,9 @@ import optax
 
 from hilbert_head._core.leaves import Layout, Leaf
 from hilbert_head._core.transform import Transformation
-from hilbert_head._model.find import Model, is_tied, require_matrix, vocab_axis_of
-from hilbert_head._model.labels import labels_for, model_of
+from hilbert_head._model.finding.find import Model, is_tied, require_matrix, vocab_axis_of
+from hilbert_head._model.finding.in_tree import model_of
+from hilbert_head._model.routing.labels import labels_for
 
 LOGGER = logging.getLogger("hilbert_head")
 

@@ -9,8 +9,13 @@ from jax.typing import ArrayLike
 
 from hilbert_head._core.leaves import Leaf, named_leaves, with_leaves
 from hilbert_head._core.transform import Transformation
-from hilbert_head._model.find import Model, find_heads
-from hilbert_head._model.partition import Groups, description, partition_at_heads, vocab_axis_for
+from hilbert_head._model.finding.find import Model, find_heads
+from hilbert_head._model.routing.partition import (
+    Groups,
+    description,
+    partition_at_heads,
+    vocab_axis_for,
+)
 from hilbert_head._optimizers.lean import CLIP, lean
 
 

@@ -1,0 +1,1 @@
+"""Carrying a running job's state to another optimizer, vocabulary or layout."""
