@@ -89,6 +89,16 @@ def compute_dtype(*arrays: Array) -> np.dtype:
     return functools.reduce(jnp.promote_types, (x.dtype for x in arrays), np.dtype("float32"))
 
 
+def summand(*factors: Array) -> Array:
+    """The product of a head and some `factors`, for one sum over it.
+
+    On a CPU, XLA stores a cast or a broadcast at the head's size if a sum shares it with anything
+    else. The barrier gives this sum its own.
+    """
+    own = lax.platform_dependent(factors, cpu=lax.optimization_barrier, default=lambda x: x)
+    return functools.reduce(jnp.multiply, own)
+
+
 def when(due: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
     """`compute()` if `due`, and else `otherwise`.
 

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from hilbert_head._core import precision
-from hilbert_head._core.norms import sum_of_squares
+from hilbert_head._core.norms import row_norms
+from hilbert_head._core.numerics import summand, unit_scale
 from hilbert_head._core.rows import Rows
 
 
@@ -19,10 +20,10 @@ def scaled_norms(head: Array, gains: Array, rows: Rows) -> tuple[Array, Array]:
     A product is taken before a row is scaled, so it could underflow or overflow. In float32, a row
     whose norm is below 1e-26 or above 5e33 therefore gets a scale and a norm of zero.
     """
-    scale, norms = rows.scaled_norms(head, rows.per_column(gains))
-    tiny = jnp.finfo(norms.dtype).tiny
-    outside = (norms <= 2**40 * tiny * scale) | (scale == tiny)
-    return jnp.where(outside, 0, scale), jnp.where(outside, 0, norms)
+    norms = rows.mask(row_norms(head, rows.per_column(gains), 1 - rows.axis))
+    norms = jnp.where((norms < 2**40 * jnp.finfo(norms.dtype).tiny) | jnp.isinf(norms), 0, norms)
+    scale = jnp.where(norms == 0, 0, unit_scale(norms))
+    return scale, norms * scale
 
 
 def projected(head: Array, vectors: Array, scale: Array, rows: Rows) -> Array:
@@ -57,7 +58,7 @@ def combined(head: Array, weights: Array, rows: Rows) -> Array:
 def column_squares(head: Array, weights: Array, rows: Rows) -> Array:
     """(d,): each column's sum of squares, once every row has been multiplied by its weight."""
     # Without the barrier, XLA would take a sum of the result from a stored copy of the squares.
-    return lax.optimization_barrier(sum_of_squares(rows.mask(head), weights, rows.axis).ravel())
+    return lax.optimization_barrier(jnp.sum(summand(rows.mask(head), weights) ** 2, rows.axis))
 
 
 def expanded(along: Array, basis: Array, rows: Rows) -> Array:

@@ -15,8 +15,15 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike, DTypeLike
 
-from hilbert_head._core import norms
-from hilbert_head._core.numerics import compute_dtype, magnitude, reciprocal, safe_sqrt, unit_scale
+from hilbert_head._core.norms import row_norms
+from hilbert_head._core.numerics import (
+    compute_dtype,
+    magnitude,
+    reciprocal,
+    safe_sqrt,
+    summand,
+    unit_scale,
+)
 
 Matmul: TypeAlias = Callable[[Array, Array], Array]
 
@@ -171,19 +178,21 @@ class Rows:
     def largest_entries(self, x: Array) -> Array:
         return magnitude(lax.stop_gradient(x)).max(1 - self.axis, keepdims=True)
 
-    def scaled_norms(self, x: Array, gains: Array | None = None) -> tuple[Array, Array]:
-        """A power of two for each row, and the norms of `x` times those, in one pass over `x`.
+    def scaled_norms(self, x: Array) -> tuple[Array, Array]:
+        """For rows of any size: a power of two for each, and the norms of `x` times those.
 
-        `x` may have 16 bits, and its columns may have `gains`. Padding has a norm of zero.
+        It takes one pass, and `x` may have 16 bits. Both are NaN for a row that is not finite. A
+        row that is too large for `row_norms` counts as if all its entries were the largest float.
         """
-        gains = jnp.ones((), compute_dtype(x)) if gains is None else gains
-        scale, found = norms.scaled_norms(x, gains, 1 - self.axis)
-        return self.mask(scale, 1), self.mask(found)
+        norms = self.mask(row_norms(x, jnp.ones((), compute_dtype(x)), 1 - self.axis))
+        too_large = jnp.isinf(norms)
+        scale = unit_scale(jnp.where(too_large, jnp.finfo(norms.dtype).max, norms))
+        return scale, jnp.where(too_large, 4 * self.width**0.5, norms * scale)
 
     def scaled_norms_near(self, sizes: Array, x: Array) -> tuple[Array, Array]:
         """`scaled_norms` of rows whose `sizes` are known to within some orders of magnitude."""
         scale = unit_scale(sizes)
-        return scale, self.norms(x * scale)
+        return scale, self.norms(summand(x, scale))
 
     def all_finite(self, x: Array) -> Array:
         return jnp.isfinite(self.peak(x))

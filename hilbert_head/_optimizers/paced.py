@@ -8,7 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from hilbert_head._core import options, precision
 from hilbert_head._core.leaves import Head, Layout
-from hilbert_head._core.numerics import clip_factor, reciprocal, unscaled
+from hilbert_head._core.numerics import clip_factor, reciprocal, summand, unscaled
 from hilbert_head._core.rows import Rows
 from hilbert_head._core.transform import (
     Number,
@@ -171,7 +171,7 @@ class _Paced(Rule[AnyPacedState]):
         centre = should_centre(self.center, grad, unscaled(x.scale, x.norms), rows)
         # Reading a 16-bit debt and product again costs no more than a copy of their sum would.
         coarse = total if rows.eps > 1e-4 or not self.carry else precision.for_long_sums(total)
-        mean = mean_row(applied * coarse, rows, centre)
+        mean = mean_row(summand(coarse, applied), rows, centre)
         clipped = (1 - self.beta) * norms > radius
         state = state._replace(
             row_rms=by_rms.row_rms,

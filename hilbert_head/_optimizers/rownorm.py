@@ -8,7 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from hilbert_head._core import options
 from hilbert_head._core.leaves import Head, Layout
-from hilbert_head._core.numerics import reciprocal
+from hilbert_head._core.numerics import reciprocal, summand
 from hilbert_head._core.rows import Rows
 from hilbert_head._core.transform import Number, Rule, Transformation, as_transformation, zero_count
 from hilbert_head._pieces.centring import mean_row, should_centre
@@ -89,10 +89,12 @@ class _RowNorm(Rule[RowNormState]):
         scale, norms = rows.scaled_norms_near(m.sizes, m.average)
         # Bias correction scales the rows and their norms alike, so it only acts on eps.
         correction = 1 - jnp.asarray(self.beta, grad.dtype) ** state.count
-        update = m.average * scale * (m.fade * reciprocal(norms + self.eps * correction * scale))
+        gain = m.fade * reciprocal(norms + self.eps * correction * scale)
         # Centring comes last. A soft-cap or a z-loss gives the gradient a mean row, which would
         # swamp the rows of rare tokens if it were subtracted before they are normalised.
-        update -= mean_row(update, rows, should_centre(self.center, grad, m.grad_norms, rows))
+        centre = should_centre(self.center, grad, m.grad_norms, rows)
+        mean = mean_row(summand(m.average, scale, gain), rows, centre)
+        update = m.average * scale * gain - mean
         if self.center:  # Equal rows would leave nothing but rounding error.
             learning_rate *= ~rows.are_equal(m.average, rows.eps)
         return -learning_rate * update, state._replace(momentum=m.average), m.finite

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from hilbert_head._core import options, precision
 from hilbert_head._core.leaves import Head, Layout
-from hilbert_head._core.numerics import reciprocal, safe_sqrt, unit_scale, unscaled
+from hilbert_head._core.numerics import reciprocal, safe_sqrt, summand, unit_scale, unscaled
 from hilbert_head._core.rows import Rows
 from hilbert_head._core.transform import Number, Rule, Transformation, as_transformation, zero_count
 from hilbert_head._pieces.momentum import update_momentum
@@ -87,10 +87,11 @@ class _Sinkhorn(Rule[SinkhornState]):
         self, grad: Array, state: SinkhornState, rows: Rows, learning_rate: Array
     ) -> tuple[Array, SinkhornState, Array]:
         m = update_momentum(grad, state.momentum, state.count, rows, self.beta)
-        x = self.beta * m.average + m.newest
-        scale, norms = rows.scaled_norms_near(m.sizes, x)
+        scale = unit_scale(m.sizes)
+        x = (self.beta * m.average + m.newest) * scale
+        norms = rows.norms(x)
         sizes = unscaled(scale, norms) * unit_scale(rows.peak(m.sizes))  # Their sum is in range.
-        x, moves = x * scale, sizes > self.threshold * rows.mean(sizes)
+        moves = sizes > self.threshold * rows.mean(sizes)
 
         # Each scaling replaces the one before it on the same axis, so only the gains need updating,
         # and no balanced copy of the head is stored. A factor common to all columns cancels when
@@ -100,7 +101,7 @@ class _Sinkhorn(Rule[SinkhornState]):
         for rows_of in (coarse, coarse, coarse, coarse, x):
             column_norms = safe_sqrt(rows.sum((coarse * row_gain) ** 2))
             column_gain = column_norms.max() * reciprocal(column_norms)
-            row_gain = moves * reciprocal(rows.norms(rows_of * column_gain))
+            row_gain = moves * reciprocal(rows.norms(summand(rows_of, column_gain)))
 
         diameter = jnp.asarray(2, x.dtype)
         update = x * column_gain * (m.fade * row_gain * precision.clip_radius(diameter, rows))

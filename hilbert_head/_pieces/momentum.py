@@ -41,7 +41,7 @@ class Momentum(NamedTuple):
 def update_momentum(
     grad: Array, previous: Array, count: Array, rows: Rows, beta: Array | float
 ) -> Momentum:
-    scale, norms = rows.scaled_norms(grad)
+    scale, norms = rows.scaled_norms(grad.astype(rows.dtype))
     grad, grad_norms, beta = rows.mask(grad), unscaled(scale, norms), jnp.asarray(beta, grad.dtype)
     added, held = (1 - beta) * grad_norms, unscaled(*rows.scaled_norms(previous))
     finite = rows.all_finite(added)
