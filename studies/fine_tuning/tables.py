@@ -12,6 +12,7 @@ from studies.report import interval, print_rows, signed, values, with_interval
 from studies.runner import MissingRunError, Record, Runner
 
 _TRAINED = {"head": "Head alone", "lora": "LoRA and head", "all": "Everything"}
+_IN_HALF = "`lean` in half the steps"
 _WITH_ADDED = [x for x in protocol.SETTINGS.values() if x.added]
 
 
@@ -121,7 +122,7 @@ def turns(runner: Runner) -> None:
 
 def starts(runner: Runner) -> None:
     """The losses themselves, on the new text and the old, since each start has its own at first."""
-    arms = {"`lean`": LEAN, "`lean` in half the steps": protocol.LEAN_IN_HALF} | study.UNTUNED
+    arms = {"`lean`": LEAN, _IN_HALF: protocol.LEAN_IN_HALF} | study.UNTUNED
 
     def row(setting: Setting) -> list[object]:
         results = study.reported(runner, setting, list(arms.values()))
@@ -149,7 +150,7 @@ def setting(runner: Runner, name: str) -> None:
         study.results(runner, chosen)
 
     def row(name: str) -> list[object]:
-        arm = study.curve(runner, chosen, name)[0]
+        arm = protocol.LEAN_IN_HALF if name == _IN_HALF else study.curve(runner, chosen, name)[0]
         runs, options = study.reported(runner, chosen, [arm])[arm], dict(arm.options)
         told = [f"× {arm.factor:.3g}"] * (arm != FROZEN)
         told += [f"β1 {options['b1']:g}, ε {options['eps']:g}"] if options else []
@@ -164,4 +165,5 @@ def setting(runner: Runner, name: str) -> None:
     header += ["Loss on added tokens"] * bool(chosen.added)
     header += ["Stops at an end, and before it"] * chosen.is_chat
     header += ["Largest change of log-odds", "State, bytes"]
-    print_rows(header, ((x, functools.partial(row, x)) for x in study.titles(chosen)))
+    names = study.titles(chosen) + [_IN_HALF] * bool(chosen.added)
+    print_rows(header, ((x, functools.partial(row, x)) for x in names))
