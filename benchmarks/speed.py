@@ -123,11 +123,6 @@ def gpt2() -> None:
         print(f"{name}'s products are {share:.4%} of the 380M model's step.")
 
 
-def brief() -> None:
-    """Only `paced` and its two rivals."""
-    _compare(gradients.gpt2(), [MUON, ADAMW, "paced"], rounds=5)
-
-
 def untuned() -> None:
     """A small and a large head whose shapes had no part in tuning, cut from GPT-2's gradient."""
     x = gradients.gpt2()
@@ -158,6 +153,6 @@ def tall() -> None:
 
 if __name__ == "__main__":
     print(machine())
-    for part in (gpt2, brief, untuned, wide, tall):
-        if part.__name__ in sys.argv or (len(sys.argv) == 1 and part is not brief):
+    for part in (gpt2, untuned, wide, tall):
+        if part.__name__ in sys.argv or len(sys.argv) == 1:
             part()

@@ -91,7 +91,15 @@ def pytest_runtest_teardown(item):
     # cases compile enough to use them up.
     if item.config.getoption("--all") and next(_FINISHED) % 100 == 0:
         jax.clear_caches()
+        gc.unfreeze()
         gc.collect()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _caches_hidden_from_the_collector():
+    """Keras collects garbage when it saves or loads, which would walk all that JAX has cached."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=["momentum", "gpt2"])

@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import jobs
 import optax
-from flax import serialization
 from optax import contrib
 
 import hilbert_head as hh
@@ -135,5 +134,7 @@ def _record(name):
 
 
 if __name__ == "__main__":
+    from flax import serialization  # The tests that use the stages also run without Flax.
+
     assert hh.__version__ == "0.4.0"
     Path(sys.argv[1]).write_bytes(serialization.to_bytes({x: _record(x) for x in MOVED}))

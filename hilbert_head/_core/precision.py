@@ -62,6 +62,7 @@ def thin(few: Array, head: Array, axis: int) -> Array:
     return jnp.add(*jnp.split(both, 2))
 
 
+@jax.custom_jvp
 def for_long_sums(x: Array) -> Array:
     """`x`, for sums over so many entries that their rounding errors average out.
 
@@ -74,6 +75,9 @@ def for_long_sums(x: Array) -> Array:
     if x.dtype != jnp.float32:
         return x
     return lax.platform_dependent(x, cuda=copied, tpu=copied, default=lambda x: x)
+
+
+for_long_sums.defjvp(lambda primals, tangents: (for_long_sums(*primals), *tangents))
 
 
 def _in_16_bits(dtype: DTypeLike, round_result: bool, a: Array, b: Array) -> Array:

@@ -184,7 +184,9 @@ class Rows:
         It takes one pass, and `x` may have 16 bits. Both are NaN for a row that is not finite. A
         row that is too large for `row_norms` counts as if all its entries were the largest float.
         """
-        norms = self.mask(row_norms(x, jnp.ones((), compute_dtype(x)), 1 - self.axis))
+        # A compiler may regroup a product of constants, which would undo the scaling.
+        one = lax.optimization_barrier(jnp.ones((), compute_dtype(x)))
+        norms = self.mask(row_norms(x, one, 1 - self.axis))
         too_large = jnp.isinf(norms)
         scale = unit_scale(jnp.where(too_large, jnp.finfo(norms.dtype).max, norms))
         return scale, jnp.where(too_large, 4 * self.width**0.5, norms * scale)

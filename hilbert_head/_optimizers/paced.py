@@ -169,8 +169,9 @@ class _Paced(Rule[AnyPacedState]):
         applied = (1 - self.beta) * clip_factor((1 - self.beta) * norms, radius)
         update = applied * total
         centre = should_centre(self.center, grad, unscaled(x.scale, x.norms), rows)
-        # Reading a 16-bit debt and product again costs no more than a copy of their sum would.
-        coarse = total if rows.eps > 1e-4 or not self.carry else precision.for_long_sums(total)
+        # A 16-bit copy is only quicker to read than the total's terms if the debt is in float32.
+        is_wide = self.carry and rows.eps <= np.finfo("float32").eps
+        coarse = precision.for_long_sums(total) if is_wide else total
         mean = mean_row(summand(coarse, applied), rows, centre)
         clipped = (1 - self.beta) * norms > radius
         state = state._replace(

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from hilbert_head._core import options, precision
 from hilbert_head._core.leaves import Head, Layout
-from hilbert_head._core.numerics import reciprocal, safe_sqrt, unit_scale, when
+from hilbert_head._core.numerics import reciprocal, safe_sqrt, saturated, unit_scale, when
 from hilbert_head._core.rows import Devices, Rows, ScaledRows
 from hilbert_head._core.sharding import Split, by_token
 from hilbert_head._core.transform import Number, Rule, Transformation, as_transformation, zero_count
@@ -118,9 +118,13 @@ class RunningGram(Rule[RunningGramState]):
         returns = Split.HEAD, Split.NONE, Split.SQUARE, Split.SQUARE
         sharded = by_token(_precondition, rows, takes, returns)
         product, diagonal, gram, preconditioner = sharded(*arrays, due=due, rule=self)
-        if rows.dtype == jnp.bfloat16:  # Only a row near the largest float can have overflowed.
-            product = jnp.where(jnp.isfinite(product), rows.mask(product), 0) * x.scale
-        return x.gain * product * rows.per_column(diagonal), gram, preconditioner
+        factor = x.gain
+        if rows.dtype == jnp.bfloat16:
+            # A row near the largest float may have overflowed, and padding can hold anything. With
+            # two factors for each row and not one, XLA would store the result in float32.
+            product = jnp.where(jnp.isfinite(product), product, 0)
+            factor = saturated(gain * x.scale)
+        return factor * product * rows.per_column(diagonal), gram, preconditioner
 
 
 def _precondition(

@@ -58,7 +58,11 @@ def test_a_bfloat16_gradient_goes_into_the_product_unscaled_and_loses_nothing_by
         # Rounding the update and the debt to bfloat16 makes most of this error.
         assert max(map(ref.error, found, ref.paced(grads, 0.1))) < 0.012
     largest = [np.sign(x) * jnp.finfo(x.dtype).max for x in grads]
-    assert all(0 < ref.diameter(x) <= 0.2 * 256**0.5 for x in on_axis(tx, largest, axis))
+    assert max(map(ref.diameter, on_axis(tx, largest + grads, axis))) <= 0.2 * 256**0.5
+    padded = [np.concatenate([x, x[:4] * 1e6, x[:4] * np.nan]).astype(x.dtype) for x in grads]
+    tx = hh.paced(0.1, relative_eps=1, vocab_axis=axis, vocab_size=len(grads[0]))
+    found = [x[:-8] for x in on_axis(tx, padded, axis)]
+    assert max(map(ref.error, found, ref.paced(grads, 0.1, relative_eps=1))) < 0.012
 
 
 @pytest.mark.as_on("cuda")
