@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -108,11 +109,9 @@ def when(due: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
     Keep loops out of `compute`. XLA cannot capture a conditional with a loop inside in a CUDA
     graph, so the host would wait for the GPU to evaluate `due` on every step.
     """
-
-    def if_due() -> Any:
-        return jax.tree.map(lambda new, old: jnp.where(due, new, old), compute(), otherwise)
-
-    return lax.cond(_any_in_batch(due), if_due, lambda: otherwise)
+    return lax.cond(
+        _any_in_batch(due), lambda: optax.tree.where(due, compute(), otherwise), lambda: otherwise
+    )
 
 
 @jax.custom_batching.custom_vmap

@@ -77,7 +77,7 @@ def for_long_sums(x: Array) -> Array:
     return lax.platform_dependent(x, cuda=copied, tpu=copied, default=lambda x: x)
 
 
-for_long_sums.defjvp(lambda primals, tangents: (for_long_sums(*primals), *tangents))
+for_long_sums.defjvp(lambda primals, tangents: (for_long_sums(*primals), tangents[0]))
 
 
 def _in_16_bits(dtype: DTypeLike, round_result: bool, a: Array, b: Array) -> Array:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
 from hilbert_head._core.numerics import reciprocal, unit_scale, when
@@ -67,10 +68,6 @@ def ball_around(x: Array, centre: Array, rows: Rows) -> Ball:
     return Ball(centre, radii, _proven(radii, rows))
 
 
-def choose(condition: Array, ball: Ball, otherwise: Ball) -> Ball:
-    return Ball(*(jnp.where(condition, a, b) for a, b in zip(ball, otherwise, strict=True)))
-
-
 def tightest_ball(x: Array, rows: Rows) -> Ball:
     """The best of four centres, for an `x` that is already scaled.
 
@@ -117,7 +114,7 @@ def smallest_ball_bound(x: Array, rows: Rows) -> Array:
     def improve(step_size: Array, best: Array, old: _Weighing) -> tuple[Array, Array, _Weighing]:
         new, found = weigh(old.logits + step_size * old.squares / old.squares.max())
         better = new.variance > old.variance
-        kept = _Weighing(*(jnp.where(better, a, b) for a, b in zip(new, old, strict=True)))
+        kept = optax.tree.where(better, new, old)
         return step_size * jnp.where(better, 1.5, 1 / 3), jnp.minimum(best, found), kept
 
     def one_round(_: Array, carry: tuple[Array, Array, _Weighing]) -> tuple:

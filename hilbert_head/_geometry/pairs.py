@@ -9,6 +9,7 @@ where rows are close, so every reported distance comes from a subtraction.
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
 from hilbert_head._core import precision
@@ -111,7 +112,7 @@ def _best_for_pruning(x: Array, mean: bound.Ball, rows: Rows) -> bound.Ball:
         return rows.devices.sum(jnp.sum(hope > reached**2 * (1 + _TOLERANCE[FARTHEST])))
 
     tightest = bound.tightest_ball(x, rows)
-    return bound.choose(left(mean) < left(tightest), mean, tightest)
+    return optax.tree.where(left(mean) < left(tightest), mean, tightest)
 
 
 def _sorted_tiles(x: Array, rows: Rows, sign: int) -> tuple[Array, ...]:
