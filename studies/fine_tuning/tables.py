@@ -75,34 +75,46 @@ def summary(runner: Runner) -> None:
 
 
 def targets(runner: Runner) -> None:
-    """`lean` against each of its targets. Only the first needs the tuned rivals."""
+    """`lean` against each of its targets. A cell is shown as soon as its own runs are there."""
 
-    def on_the_curve(setting: Setting) -> str:
+    def lead(setting: Setting) -> str:
+        found = leads(study.results(runner, setting)[1], LEAN)
+        return f"{with_interval(found)}, {verdict(-found)}"
+
+    def loss(setting: Setting, arm: Arm = LEAN) -> str:
+        ours, theirs = study.reported(runner, setting, [arm, ADAMW]).values()
+        excess = values(ours, "loss") - values(theirs, "loss")
+        return f"{with_interval(excess)}, {verdict(excess)}"
+
+    def forgetting(setting: Setting) -> str:
+        arms = [LEAN, ADAMW, *[FROZEN] * (setting.trained != "head")]
+        found = [values(x, "forgetting") for x in study.reported(runner, setting, arms).values()]
+        ours, theirs = (x - sum(found[2:]) for x in found[:2])  # Less what the body causes.
+        return f"{_figures(ours.mean(), theirs.mean())}, {verdict(ours - theirs / 2)}"
+
+    def in_half(setting: Setting) -> str:
+        return loss(setting, protocol.LEAN_IN_HALF) if setting.added else ""
+
+    columns: dict[str, Callable[[Setting], str]] = {
+        "Lead over the rivals' curve": lead,
+        "Loss, less default AdamW's": loss,
+        "Forgetting that the head causes, ours and AdamW's": forgetting,
+        "Loss in half the steps, less AdamW's": in_half,
+    }
+
+    def cell(column: Callable[[Setting], str], setting: Setting) -> str:
         try:
-            lead = leads(study.results(runner, setting)[1], LEAN)
+            return column(setting)
         except MissingRunError:
             return "Not run"
-        return f"{with_interval(lead)}, {verdict(-lead)}"
 
     def row(setting: Setting) -> list[object]:
-        lead = on_the_curve(setting)
-        arms = [LEAN, ADAMW, FROZEN, *[protocol.LEAN_IN_HALF] * bool(setting.added)]
-        losses, forgetting = points(study.reported(runner, setting, arms), arms).T
-        ours, theirs = forgetting[:2] - forgetting[2]
-        whole, half = losses[0] - losses[1], losses[-1] - losses[1]
-        return [
-            lead,
-            f"{with_interval(whole)}, {verdict(whole)}",
-            f"{_figures(ours.mean(), theirs.mean())}, {verdict(ours - theirs / 2)}",
-            f"{with_interval(half)}, {verdict(half)}" if setting.added else "",
-        ]
+        cells: list[object] = [cell(x, setting) for x in columns.values()]
+        if set(cells) <= {"Not run", ""}:
+            raise MissingRunError(setting)
+        return cells
 
-    header = ["Lead over the rivals' curve", "Loss, less default AdamW's"]
-    header += [
-        "Forgetting that the head causes, ours and AdamW's",
-        "Loss in half the steps, less AdamW's",
-    ]
-    _by_setting(header, row)
+    _by_setting(list(columns), row)
 
 
 def _reliable_at(runs: list[Record]) -> str:
@@ -121,14 +133,14 @@ def turns(runner: Runner) -> None:
 
 
 def starts(runner: Runner) -> None:
-    """The losses themselves, on the new text and the old, since each start has its own at first."""
+    """The new text's loss itself, since each start has its own at first, and the forgetting."""
     arms = {"`lean`": LEAN, _IN_HALF: protocol.LEAN_IN_HALF} | study.UNTUNED
 
     def row(setting: Setting) -> list[object]:
         results = study.reported(runner, setting, list(arms.values()))
-        before = np.array([values(results[LEAN], x).mean() for x in ("before", "old_before")])
+        before = values(results[LEAN], "before").mean()
         changes = points(results, list(results)).mean(0)
-        return ["{:.3f}, {:.3f}".format(*before + x) for x in (0, *changes)]
+        return [f"{before:.3f}", *(f"{before + x:.3f}, {_figures(y)}" for x, y in changes)]
 
     _by_setting(["Before training", *arms], row, _WITH_ADDED)
 
