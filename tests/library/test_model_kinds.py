@@ -130,11 +130,14 @@ def test_a_head_that_is_none_still_counts(name, gone):
 
 
 def test_only_naming_the_head_shows_that_nnx_has_filtered_it_out():
+    class Model(nnx.Module):
+        def __init__(self, tied):
+            self.embed = nnx.Embed(V, D, rngs=nnx.Rngs(0))
+            if not tied:
+                self.lm_head = nnx.Linear(D, V, rngs=nnx.Rngs(0))
+
     def parameters(tied):
-        layers = {"embed": nnx.Embed(V, D, rngs=nnx.Rngs(0))}
-        if not tied:
-            layers["lm_head"] = nnx.Linear(D, V, rngs=nnx.Rngs(0))
-        return nnx.state(nnx.Dict(layers), nnx.PathContains("embed"))
+        return nnx.state(Model(tied), nnx.PathContains("embed"))
 
     chex.assert_trees_all_equal(parameters(tied=False), parameters(tied=True))
     tx = hh.with_paced_head(optax.sgd(1), 0.01, weight_decay=0, head="lm_head")
