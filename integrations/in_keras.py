@@ -15,20 +15,10 @@ import keras_hub
 import numpy as np
 
 import hilbert_head as hh
-from hilbert_head._optimizers.lean import CLIP
+from integrations.recipes import code
 from integrations.watch import Watch, text
 
 LR, WIDTH, STEPS = 0.01, 64, 40
-
-
-def compile_with_paced_head(model: keras.Model, schedule: Any) -> None:
-    adamw = keras.optimizers.AdamW(schedule, global_clipnorm=1.0, gradient_accumulation_steps=2)
-    model.compile(optimizer=hh.keras.with_paced_head(adamw, model))
-
-
-def compile_with_lean_head(model: keras.Model, schedule: Any) -> None:
-    adamw = keras.optimizers.AdamW(schedule, global_clipnorm=1.0, gradient_accumulation_steps=2)
-    model.compile(optimizer=hh.keras.with_lean_head(adamw, model))
 
 
 def _model(name: str, rule: str) -> keras.Model:
@@ -37,8 +27,9 @@ def _model(name: str, rule: str) -> keras.Model:
     size |= {"head_dim": 16} if name == "Gemma" else {}
     backbone = getattr(keras_hub.models, f"{name}Backbone")(**size)
     model = getattr(keras_hub.models, f"{name}CausalLM")(backbone=backbone, preprocessor=None)
-    compile_with_head = compile_with_lean_head if rule == "lean" else compile_with_paced_head
-    compile_with_head(model, keras.optimizers.schedules.CosineDecay(LR, 2 * STEPS, 0.1))
+    names = {"hh": hh, "keras": keras, "Any": Any}
+    exec(code("Keras", "lean").replace("with_lean_head", f"with_{rule}_head"), names)
+    names["compile_model"](model, keras.optimizers.schedules.CosineDecay(LR, 2 * STEPS, 0.1))
     return model
 
 
@@ -66,15 +57,13 @@ class _Recorder(keras.callbacks.Callback):
 
 
 def main(name: str, rule: str) -> None:
-    watch = Watch("/embeddings", 0) if name == "Gemma" else Watch("reverse_embeddings", 1)
+    watch = Watch(*("/embeddings", 0) if name == "Gemma" else ("reverse_embeddings", 1), rule)
     model, recorder = _model(name, rule), _Recorder(watch)
     _fit(model, recorder)
     losses = np.diff(np.multiply(recorder.losses, range(1, STEPS + 1)), prepend=0).tolist()
     title = f"KerasHub {keras_hub.__version__}, {name}"
-    if rule == "lean":
-        watch.report(f"{title}, lean", losses, CLIP * LR, WIDTH)
-    else:
-        assert watch.report(title, losses, LR, WIDTH) > 0.5
+    watch.report(title, losses, LR, WIDTH)
+    if rule == "paced":
         (debt,) = model.optimizer.head_state.debt.values()
         assert debt.addressable_shards[0].data.size == debt.size // 4
 

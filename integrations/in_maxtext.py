@@ -1,7 +1,8 @@
-"""python -m integrations.in_maxtext CASE
+"""python -m integrations.in_maxtext CASE lean|paced
 
-The cases are in `CASES`. It needs Python 3.12, `pip install maxtext==0.2.7 'jax<0.12.2' .`, and
-the packages of MaxText's `tpu` extra, of which libtpu is not used.
+The cases are in `CASES`, and `lean` takes those with AdamW and a head that trains. It needs Python
+3.12, `pip install maxtext==0.2.7 'jax<0.12.2' .`, and the packages of MaxText's `tpu` extra, of
+which libtpu is not used.
 """
 
 import json
@@ -63,23 +64,22 @@ def _spike(grads: Any, state: Any, extra: dict[str, Any]) -> tuple[Any, dict[str
     return grads, extra | {"loss": jnp.where(state["count"] == SPIKE, 1e3, extra["loss"])}
 
 
-def main(case: str) -> None:
+def main(case: str, rule: str) -> None:
     flags, wanted = CASES[case]
     name, axis = ("token_embedder", 0) if TIED in flags else ("logits_dense", 1)
-    watch = Watch(name, axis, decay=0.1 * RATE * wanted.decays)
-    replay, build, stock = Replay(name, axis, tied=TIED in flags), optimizers.get_optimizer, []
+    watch = Watch(name, axis, rule, decay=0.1 * RATE * wanted.decays)
+    replay = Replay(name, axis, rule, tied=TIED in flags)
+    build, stock = optimizers.get_optimizer, []
 
     def watched(*args: Any, **options: Any) -> optax.GradientTransformation:
         stock.append(build(*args, **options))
-        tx = edited(build, "MaxText 0")(*args, **options)
+        tx = edited(build, "MaxText 0", rule)(*args, **options)
         return watch.around(replay.around(tx, _spike if wanted.skipped else None))
 
     with tempfile.TemporaryDirectory() as out:
         history = train(watched, out, f"enable_checkpointing=false steps={STEPS} {flags}")
-    share = watch.report(
-        f"MaxText {version('maxtext')}, {case}", history["learning/loss"], RATE, WIDTH
-    )
-    assert share == 0 if wanted.frozen else share > 0.5
+    title = f"MaxText {version('maxtext')}, {case}"
+    watch.report(title, history["learning/loss"], RATE, WIDTH, frozen=wanted.frozen)
     rates = history["learning/current_learning_rate"]
     if wanted.skipped:  # MaxText's own optimizer then runs one step behind the rate that it logs.
         rates = rates[: SPIKE + 1] + rates[SPIKE:-1]
@@ -91,4 +91,4 @@ def main(case: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""python -m integrations.in_maxtext_rl untied|tied|bfloat16
+"""python -m integrations.in_maxtext_rl untied|tied|bfloat16 lean|paced
 
 MaxText builds the models, the optimizer, and Tunix's cluster and GRPO learner, which then trains.
 The rollouts are simulated, because MaxText samples with vLLM on a TPU. It needs Python 3.12,
@@ -101,23 +101,23 @@ def _check_bfloat16(replay: Replay, rates: list[float]) -> None:
     """Most updates are below bfloat16's spacing, so only their sum over a run can be compared."""
     assert replay.head(replay.steps[0].params).dtype == jnp.bfloat16
     steps = optax.tree.cast([(x.grads, x.params) for x in replay.steps], jnp.float32)
-    paced = hh.paced(lambda i: jnp.array(rates)[i], weight_decay=0.1, vocab_axis=1)
+    alone = getattr(hh, replay.rule)(lambda i: jnp.array(rates)[i], weight_decay=0.1, vocab_axis=1)
     start, end = (replay.head(steps[i][1]) for i in (0, -1))
-    state, wanted = paced.init(start), 0
+    state, wanted = alone.init(start), 0
     for grads, params in steps[:-1]:
         factor = min(1, MAX_NORM / optax.tree.norm(grads))
-        update, state = paced.update(factor * replay.head(grads), state, replay.head(params))
+        update, state = alone.update(factor * replay.head(grads), state, replay.head(params))
         wanted += update
     kept = np.vdot(end - start, wanted) / np.vdot(wanted, wanted)
     print(f"RESULT a bfloat16 head moved {kept:.3f} times as far as a float32 one would have")
     assert abs(kept - 1) < 0.05
 
 
-def main(case: str) -> None:
+def main(case: str, rule: str) -> None:
     tied = case == "tied"
     name, axis = ("token_embedder", 0) if tied else ("logits_dense", 1)
-    watch, replay = Watch(name, axis, decay=0.1 * RATE), Replay(name, axis, tied=tied)
-    stock, recipe = utils_rl.get_optimizer, edited(utils_rl.get_optimizer, "MaxText's RL")
+    watch, replay = Watch(name, axis, rule, decay=0.1 * RATE), Replay(name, axis, rule, tied=tied)
+    stock, recipe = utils_rl.get_optimizer, edited(utils_rl.get_optimizer, "MaxText's RL", rule)
     flags = f"enable_checkpointing=false logits_via_embedding={tied} "
     flags += (
         "learning_rate=1e-4" if case == "bfloat16" else f"learning_rate={RATE} weight_dtype=float32"
@@ -131,15 +131,14 @@ def main(case: str) -> None:
     if case == "bfloat16":
         return _check_bfloat16(replay, rates)
     loss = history("loss", "train")[STEPS // 2 :].mean()
-    share = max(watch.diameters) / (2 * WIDTH**0.5 * RATE)
+    share = watch.share(RATE, WIDTH)
     print(
-        f"RESULT MaxText {version('maxtext')}, RL, {case}, JAX {jax.__version__}: mean loss "
-        f"{loss:.2f} in the second half, largest update {share:.3f} of the bound"
+        f"RESULT MaxText {version('maxtext')}, RL, {case}, {rule}, JAX {jax.__version__}: "
+        f"mean loss {loss:.2f} in the second half, largest update {share:.3f} of the bound"
     )
     assert loss < -0.1, "GRPO's loss starts at 0, and did not fall."
-    assert 0.5 < share <= 1
     assert replay.check(stock(config), rates, MAX_NORM) == Found(True, False, [])
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -21,8 +21,6 @@ from tunix.models.qwen3 import model as qwen3
 from tunix.sft import peft_trainer, utils
 from tunix.sft.dpo import dpo_trainer
 
-import hilbert_head as hh
-from hilbert_head._optimizers.lean import CLIP
 from integrations.recipes import recipe
 from integrations.replay import Found, Replay
 from integrations.watch import Watch, text
@@ -34,6 +32,7 @@ CASES = [
     ("qwen", "sft", "frozen"),
     ("qwen", "subclass", "plain"),
     *((model, "sft", "skip", "lean") for model in ("gemma", "qwen")),
+    ("qwen", "dpo", "plain", "lean"),
 ]
 
 
@@ -114,31 +113,6 @@ def _arrays(*nodes: Any) -> list[np.ndarray]:
     return [np.array(x) for x in jax.tree.leaves(nnx.state(nodes))]
 
 
-def _check_lean(replay: Replay, schedule: optax.Schedule, form: str) -> Found:
-    """Asserts that the recorded updates are `lean`'s on the head, and AdamW's on all else."""
-
-    def labels(params: Any) -> Any:
-        return jax.tree.map_with_path(
-            lambda at, _: "head" if replay.name in jax.tree_util.keystr(at) else "body", params
-        )
-
-    head = hh.lean(schedule, weight_decay=DECAY, vocab_axis=replay.vocab_axis)
-    groups = {"head": head, "body": optax.adamw(schedule, weight_decay=DECAY)}
-    by_hand = _wrapped(optax.partition(groups, labels), form)
-    state, update = by_hand.init(replay.steps[0].params), jax.jit(by_hand.update)
-    for i, step in enumerate(replay.steps):
-        updates, state = update(step.grads, state, step.params)
-        for ours, wanted, label in zip(
-            *map(jax.tree.leaves, (step.updates, updates, labels(updates))), strict=True
-        ):
-            limit = (1e-3 if label == "head" else 1e-4) * np.linalg.norm(wanted)
-            assert np.linalg.norm(ours - wanted) <= limit, f"Step {i}, in the {label}."
-    assert sum(optax.tree.norm(step.grads) > MAX_NORM for step in replay.steps) > 2, "No clipping."
-    still = [i for i, step in enumerate(replay.steps) if not optax.tree.norm(step.updates)]
-    moves = any(replay.head(step.updates).any() for step in replay.steps)
-    return Found(decays=moves, frozen=not moves, skipped=still)
-
-
 def _check_sharding(state: Any, head: jax.Array, lean: bool) -> None:
     if lean:  # Its state need not be split, as long as none of it is nearly as large as the head.
         assert optax.tree.size(optax.tree.get(state, "LeanState")) < head.size / 4
@@ -149,15 +123,11 @@ def _check_sharding(state: Any, head: jax.Array, lean: bool) -> None:
 
 
 def main(name: str, task: str, form: str, rule: str = "paced") -> None:
-    schedule, lean = optax.cosine_decay_schedule(LR, STEPS, 0.1), rule == "lean"
-    if lean:  # Tunix logs the learning rate from this wrapper's state.
-        tx = optax.inject_hyperparams(hh.lean_adamw)(schedule, weight_decay=DECAY)
-    else:
-        tx = recipe("Tunix")["optimizer"](schedule, DECAY)
-    tx = _wrapped(tx, form)
+    schedule = optax.cosine_decay_schedule(LR, STEPS, 0.1)
+    tx = _wrapped(recipe("Tunix", rule)["optimizer"](schedule, DECAY), form)
     head = ("input_embedding", 0) if name == "gemma" else ("lm_head", 1)
     wanted = Found(form != "frozen", form == "frozen", [SPIKE] if form == "skip" else [])
-    watch, replay = Watch(*head, decay=DECAY * LR), Replay(*head, tied=name == "gemma")
+    watch, replay = Watch(*head, rule, decay=DECAY * LR), Replay(*head, rule, tied=name == "gemma")
 
     def spoil(grads: Any, state: Any, extra: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         now = state.inner_state[1].count + state.total_notfinite == SPIKE
@@ -176,17 +146,15 @@ def main(name: str, task: str, form: str, rule: str = "paced") -> None:
         resumed.train(_batches(task))
 
     history = functools.partial(whole.metrics_logger.get_metric_history, "", mode="train")
-    title = f"Tunix {version('google-tunix')}, {name} {task} {form} {rule}"
-    share = watch.report(title, history("loss").tolist(), LR * (CLIP if lean else 1), WIDTH)
-    assert share == 0 if wanted.frozen else share > (0.1 if lean else 0.5)
+    title = f"Tunix {version('google-tunix')}, {name} {task} {form}"
+    watch.report(title, history("loss").tolist(), LR, WIDTH, frozen=wanted.frozen)
     # A skipped step does not advance the schedule.
     rates = [schedule(i - sum(i >= x for x in wanted.skipped)) for i in range(STEPS)]
     # Tunix logs a step's metrics after the next step, so with that step's learning rate.
     np.testing.assert_allclose(history("learning_rate")[:-1], rates[1:], rtol=1e-5)
     replay.steps = unbroken
     stock = _wrapped(optax.adamw(schedule, weight_decay=DECAY), form)
-    found = _check_lean(replay, schedule, form) if lean else replay.check(stock, rates, MAX_NORM)
-    assert found == wanted
+    assert replay.check(stock, rates, MAX_NORM) == wanted
     assert len(resumed.metrics_logger.get_metric_history("", "loss", "train")) == STEPS // 2
     # The state came back bit for bit. But on a mesh Tunix compiles a run's first step apart from
     # the later ones, which then rounds differently, with plain AdamW too.
@@ -195,7 +163,7 @@ def main(name: str, task: str, form: str, rule: str = "paced") -> None:
     print(f"RESULT {title}: the resumed run's weights differ by at most {gap:.1e}")
     assert gap < LR / 1000
     for run in () if wanted.frozen else (whole, resumed):
-        _check_sharding(nnx.as_pure(run.optimizer.opt_state), _head(run.model), lean)
+        _check_sharding(nnx.as_pure(run.optimizer.opt_state), _head(run.model), rule == "lean")
 
 
 if __name__ == "__main__":

@@ -29,8 +29,8 @@ class Found(NamedTuple):
     skipped: list[int]
 
 
-def _is_paced(node: Any) -> bool:
-    return isinstance(node, hh.PacedState)
+def _is_ours(node: Any) -> bool:
+    return isinstance(node, hh.LeanState | hh.PacedState)
 
 
 def _assert_close(ours: Any, theirs: Any, tolerance: float, message: str) -> None:
@@ -39,10 +39,10 @@ def _assert_close(ours: Any, theirs: Any, tolerance: float, message: str) -> Non
 
 
 class Replay:
-    """The head is the one leaf whose path has `name` in it."""
+    """The head is the one leaf whose path has `name` in it. Its `rule` is "lean" or "paced"."""
 
-    def __init__(self, name: str, vocab_axis: int, *, tied: bool) -> None:
-        self.name, self.vocab_axis, self.tied = name, vocab_axis, tied
+    def __init__(self, name: str, vocab_axis: int, rule: str, *, tied: bool) -> None:
+        self.name, self.vocab_axis, self.rule, self.tied = name, vocab_axis, rule, tied
         self.steps: list[Step] = []
 
     def _is_head(self, path: Any) -> bool:
@@ -64,7 +64,7 @@ class Replay:
             if disturb:
                 grads, extra = disturb(grads, state, extra)
             updates, state = optax.with_extra_args_support(tx).update(grads, state, params, **extra)
-            of_head = jax.tree.leaves([*filter(_is_paced, jax.tree.leaves(state, _is_paced))])
+            of_head = jax.tree.leaves([*filter(_is_ours, jax.tree.leaves(state, _is_ours))])
             metrics = {key: extra[key] for key in extra.keys() & {"loss", "grad_norm"}}
             leaves, tree = jax.tree.flatten(Step(grads, params, metrics, updates, of_head))
             jax.debug.callback(
@@ -79,7 +79,7 @@ class Replay:
     ) -> Found:
         """Asserts that the recipe differs from `stock` in the head's rule and in nothing else.
 
-        The body's updates must be `stock`'s. The head's must be those of `paced`, on the clipped
+        The body's updates must be `stock`'s. The head's must be those of the rule, on the clipped
         gradients and at these `rates`, plus the decay that `stock` gives the head. Where `stock`
         skips a step or freezes the head, the head and its state must stay as they were.
         """
@@ -121,8 +121,9 @@ class Replay:
         assert len(shares) > 2 and max(shares) > 0.1, f"The head's shares of the norm: {shares}"
 
     def _check_head(self, taken: list[tuple[Step, float, Any]], max_norm: float) -> None:
-        paced = hh.paced(1.0, vocab_axis=self.vocab_axis, center=False if self.tied else None)
-        state, update = paced.init(self.head(taken[0][0].params)), jax.jit(paced.update)
+        options = {"center": False} if self.tied and self.rule == "paced" else {}
+        alone = getattr(hh, self.rule)(1.0, vocab_axis=self.vocab_axis, **options)
+        state, update = alone.init(self.head(taken[0][0].params)), jax.jit(alone.update)
         for i, (step, rate, decay) in enumerate(taken):
             factor = min(1, max_norm / optax.tree.norm(step.grads))
             unit, state = update(factor * self.head(step.grads), state)

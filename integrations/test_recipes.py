@@ -22,14 +22,15 @@ STEPS, DECAY = 30, 0.1
 SCHEDULE = optax.cosine_decay_schedule(0.05, STEPS)
 ADAMW = optax.adamw(SCHEDULE, weight_decay=DECAY)
 DECAYS = Found(decays=True, frozen=False, skipped=[])
+each_rule = pytest.mark.parametrize("rule", ["lean", "paced"])
 
 
 def clipped(tx, max_norm=0.1):
     return optax.chain(optax.clip_by_global_norm(max_norm), tx)
 
 
-def replayed(tx, stock, max_norm=0.1, loss_scale=1):
-    replay = Replay("lm_head", 1, tied=False)
+def replayed(tx, stock, rule="paced", max_norm=0.1, loss_scale=1):
+    replay = Replay("lm_head", 1, rule, tied=False)
     tx = replay.around(tx, lambda grads, _, extra: (optax.tree.scale(loss_scale, grads), extra))
     job = {"params": jobs.initial(), "state": tx.init(jobs.initial())}
     _, losses = jobs.train(tx, job, jobs.tokens(1, STEPS, 64))
@@ -44,33 +45,36 @@ def replayed(tx, stock, max_norm=0.1, loss_scale=1):
         (clipped(hh.with_paced_head(ADAMW, SCHEDULE, weight_decay=0)), "Head, step 0"),
         (clipped(hh.with_paced_head(ADAMW, 0.05, weight_decay=DECAY)), "Head, step 1"),
         (clipped(ADAMW), "Only a head that trains"),
+        (clipped(hh.lean_adamw(SCHEDULE, weight_decay=DECAY)), "Head, step 0"),
     ],
-    ids=["clipped inside", "no decay", "no schedule", "recipe ignored"],
+    ids=["clipped inside", "no decay", "no schedule", "recipe ignored", "another rule"],
 )
 def test_the_replay_catches_a_wrong_recipe(tx, where):
     with pytest.raises(AssertionError, match=where):
         replayed(tx, clipped(ADAMW))
 
 
-def test_maxtexts_rl_trainer():
+@each_rule
+def test_maxtexts_rl_trainer(rule):
     def get_optimizer(tmvp_config, learning_rate):
-        transforms = [optax.clip_by_global_norm(0.1), ADAMW]
+        transforms = [optax.clip_by_global_norm(0.1), optax.adamw(SCHEDULE, weight_decay=DECAY)]
         return optax.chain(*transforms)
 
     config = SimpleNamespace(adam_weight_decay=DECAY)
-    tx = recipes.edited(get_optimizer, "MaxText's RL")(config, SCHEDULE)
-    assert replayed(tx, get_optimizer(config, SCHEDULE)) == DECAYS
+    tx = recipes.edited(get_optimizer, "MaxText's RL", rule)(config, SCHEDULE)
+    assert replayed(tx, get_optimizer(config, SCHEDULE), rule) == DECAYS
 
 
-def test_tunix():
-    tx = recipe("Tunix")["optimizer"](SCHEDULE, DECAY)
-    assert replayed(clipped(tx), clipped(ADAMW)) == DECAYS
+@each_rule
+def test_tunix(rule):
+    tx = recipe("Tunix", rule)["optimizer"](SCHEDULE, DECAY)
+    assert replayed(clipped(tx), clipped(ADAMW), rule) == DECAYS
     assert tx.init(jobs.initial()).hyperparams["learning_rate"] == SCHEDULE(0)
 
 
 def test_tunix_trains_and_logs_the_learning_rate():
     trainer = pytest.importorskip("tunix.sft.peft_trainer")
-    tx = recipe("Tunix")["optimizer"](SCHEDULE, DECAY)
+    tx = recipe("Tunix", "paced")["optimizer"](SCHEDULE, DECAY)
     model = nnx.Sequential(nnx.Embed(64, 8, rngs=nnx.Rngs(0)), nnx.Linear(8, 64, rngs=nnx.Rngs(1)))
     run = trainer.PeftTrainer(model, tx, trainer.TrainingConfig(eval_every_n_steps=9, max_steps=3))
     run.with_loss_fn(lambda model, x: -jax.nn.log_softmax(model(x))[..., 0].mean())
@@ -86,7 +90,7 @@ def test_keras(monkeypatch):
     model.compute_loss = lambda x, y, y_pred, *_, **__: keras.ops.mean(
         keras.losses.sparse_categorical_crossentropy(y, y_pred, from_logits=True)
     )
-    recipe("Keras", keras=keras)["compile_with_paced_head"](model, 0.05)
+    recipe("Keras", "lean", keras=keras)["compile_model"](model, 0.05)
     losses = jobs.keras_losses(model, epochs=3)
     assert losses[-1] < losses[0] - 0.5
     assert model.optimizer.head_state.count == 24
@@ -97,7 +101,7 @@ def maxtext(opt_type, tied, mask):
         opt_type=opt_type, logits_via_embedding=tied, adamw_mask=mask, adam_weight_decay=DECAY
     )
     names = {"config": config, "base_opt": ADAMW, "learning_rate_schedule": SCHEDULE, "re": re}
-    return recipe("MaxText 0", **names)["base_opt"]
+    return recipe("MaxText 0", "paced", **names)["base_opt"]
 
 
 @pytest.mark.parametrize(
@@ -127,17 +131,13 @@ def test_maxtext_refuses_sgd():
         maxtext("sgd", False, [])
 
 
-def test_levanter():
+@each_rule
+def test_levanter(rule):
     pytest.importorskip("levanter")
     from integrations import in_levanter
 
-    paced_adam = recipe("Levanter")["PacedAdamConfig"]
-    in_levanter.refusals(paced_adam)
-    tx = paced_adam(0.05, DECAY, 0, warmup=0, default_weight_decay_mask=False).build(STEPS)
+    ours = recipe("Levanter", rule)[f"{rule.title()}AdamConfig"]
+    in_levanter.refusals(ours)
+    tx = ours(0.05, DECAY, 0, warmup=0, default_weight_decay_mask=False).build(STEPS)
     stock = in_levanter.AdamConfig(0.05, DECAY, 0, warmup=0, default_weight_decay_mask=False)
-    assert replayed(tx, stock.build(STEPS), max_norm=1.0, loss_scale=10) == DECAYS
-
-
-def test_transformers():
-    tx = recipe("Transformers")["optimizer"](SCHEDULE, DECAY)
-    assert replayed(tx, clipped(ADAMW, 1.0), max_norm=1.0, loss_scale=10) == DECAYS
+    assert replayed(tx, stock.build(STEPS), rule, max_norm=1.0, loss_scale=10) == DECAYS

@@ -10,6 +10,9 @@ import optax
 
 import hilbert_head as hh
 
+# Each rule's clip, and the share of its bound that an update should reach in any real run.
+_CLIPS, _LEAST_SHARES = {"lean": 8, "paced": 1}, {"lean": 0.1, "paced": 0.5}
+
 
 def text(length: int) -> np.ndarray:
     """Python's own library, as sequences of bytes."""
@@ -26,8 +29,8 @@ class Watch:
     weight decay times the peak learning rate.
     """
 
-    def __init__(self, name: str, vocab_axis: int, decay: float = 0) -> None:
-        self.name, self.vocab_axis, self.decay = name, vocab_axis, decay
+    def __init__(self, name: str, vocab_axis: int, rule: str, decay: float = 0) -> None:
+        self.name, self.vocab_axis, self.rule, self.decay = name, vocab_axis, rule, decay
         self.diameters: list[float] = []
 
     def _diameter(self, tree: Any) -> jax.Array:
@@ -46,14 +49,20 @@ class Watch:
 
         return optax.GradientTransformationExtraArgs(tx.init, update)
 
-    def report(self, title: str, losses: list[float], rate: float, width: int) -> float:
-        """Checks that the loss fell and the bound held. Returns the largest share of it used."""
+    def share(self, rate: float, width: int, *, frozen: bool = False) -> float:
+        """The largest share of the bound that an update used. It checks that the bound held."""
         jax.effects_barrier()
-        share = max(self.diameters) / (2 * width**0.5 * rate)
+        share = max(self.diameters) / (2 * _CLIPS[self.rule] * width**0.5 * rate)
+        assert share == 0 if frozen else _LEAST_SHARES[self.rule] < share <= 1, share
+        return share
+
+    def report(
+        self, title: str, losses: list[float], rate: float, width: int, *, frozen: bool = False
+    ) -> None:
+        """Checks that the loss fell and the bound held."""
+        share = self.share(rate, width, frozen=frozen)
         print(
-            f"RESULT {title}, JAX {jax.__version__}: loss {losses[0]:.2f} to {losses[-1]:.2f} in "
-            f"{len(losses)} steps, largest update {share:.3f} of the bound"
+            f"RESULT {title}, {self.rule}, JAX {jax.__version__}: loss {losses[0]:.2f} to "
+            f"{losses[-1]:.2f} in {len(losses)} steps, largest update {share:.3f} of the bound"
         )
         assert losses[-1] < losses[0] - 0.3, "The loss did not fall."
-        assert share <= 1, "A step passed the bound."
-        return share

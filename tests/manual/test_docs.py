@@ -181,12 +181,6 @@ def test_the_bias_recipe():
     assert 0.003 < ref.diameter(step["lm_head/bias"][:, None]) <= 0.004
 
 
-def test_the_keras_recipe_is_the_code_that_ran():
-    """The other frameworks' scripts run the page's own text."""
-    (recipe,) = (x for x in blocks(ROOT / "docs/codebases.md", "python") if "keras" in x)
-    assert recipe in (ROOT / "integrations/in_keras.py").read_text()
-
-
 @pytest.mark.parametrize("model", [MODEL, BODY], ids=["untied", "tied"])
 def test_switching_from_adamw_keeps_the_body_the_schedule_and_the_row_rms(model):
     params, schedule = nested(model), optax.linear_schedule(1e-3, 0, 20)
