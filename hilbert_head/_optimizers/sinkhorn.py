@@ -12,6 +12,7 @@ from hilbert_head._core.numerics import reciprocal, safe_sqrt, summand, unit_sca
 from hilbert_head._core.rows import Rows
 from hilbert_head._core.transform import Number, Rule, Transformation, as_transformation, zero_count
 from hilbert_head._pieces.momentum import update_momentum
+from hilbert_head._pieces.stepping import step_size
 from hilbert_head._state import SinkhornState
 
 
@@ -103,9 +104,7 @@ class _Sinkhorn(Rule[SinkhornState]):
             column_gain = column_norms.max() * reciprocal(column_norms)
             row_gain = moves * reciprocal(rows.norms(summand(rows_of, column_gain)))
 
-        diameter = jnp.asarray(2, x.dtype)
-        update = x * column_gain * (m.fade * row_gain * precision.clip_radius(diameter, rows))
-        scale = precision.safe_scale(
-            -learning_rate * self.update_rms * rows.width**0.5, diameter, rows
-        )
-        return scale * update, state._replace(momentum=m.average), m.finite
+        radius = precision.clip_radius(jnp.asarray(2, x.dtype), rows)
+        update = x * column_gain * (m.fade * row_gain * radius)
+        step = step_size(learning_rate * self.update_rms, 1, rows)
+        return step * update, state._replace(momentum=m.average), m.finite

@@ -1,4 +1,4 @@
-"""The last stage of `lean` and `paced`: clipped rows become an update, whose bound is recorded."""
+"""An optimizer's last stage: rows of bounded norm become an update, whose bound is recorded."""
 
 from typing import Any
 
