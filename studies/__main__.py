@@ -16,8 +16,7 @@ from pathlib import Path
 import jax
 
 from hilbert_head.cli.files import InputError, cache_folder
-from studies import lean, recheck
-from studies.fine_tuning import earlier
+from studies import lean
 from studies.fine_tuning import figure as fine_tuning_figure
 from studies.fine_tuning import protocol as fine_tuning_protocol
 from studies.fine_tuning import tables as fine_tuning
@@ -53,17 +52,9 @@ PARTS: dict[str, Callable[[Runner], None]] = _FINE_TUNING | {
     name: lambda runner, part=part: part(Study(runner)) for name, part in _PRETRAINING.items()
 }
 PARTS |= {
-    "against-default": earlier.against_default,
-    "against-tuned": earlier.against_tuned,
-    "cut-vocabulary": earlier.cut_vocabulary,
-    "lean-fine-tuning": earlier.lean,
-    "recheck-fine-tuning": earlier.rechecked,
-}
-PARTS |= {
-    "recheck-pretraining": recheck.pretraining,
     "lean-bfloat16": lean.bfloat16,
-    "lean-pretraining": lean.pretraining,
     "lean-ablations": lean.ablations,
+    "lean-forms": lean.forms,
 }
 
 

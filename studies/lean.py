@@ -1,41 +1,74 @@
-"""`lean` beside the other studies' rivals, on their report seeds, and what its parts buy."""
+"""What each part of `lean` buys, and the other forms that were tried where it misses a target."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from hilbert_head._optimizers import lean
-from hilbert_head._pieces import directions
+from hilbert_head._pieces import directions, floor, stepping
 from studies import report
 from studies.fine_tuning import protocol, study
-from studies.fine_tuning.protocol import FROZEN, LEAN, Arm, Setting
+from studies.fine_tuning.protocol import ADAMW, FROZEN, LEAN, LEAN_IN_HALF, Arm
 from studies.pretraining.study import Study
-from studies.runner import Record, Runner
+from studies.runner import Runner
 
-_FILE = "lean"
-_PRETRAINING = "batch-1k", "batch-4k", "batch-16k", "batch-64k", "code", "tied", "prose", "long"
-# Each change, and the settings on which it is tried.
-_ABLATIONS: dict[str, tuple[Any, str, Any, tuple[str, ...]]] = {
-    "No boost": (lean, "_BOOST", 0, ("added-tokens",)),
-    "A boost from a one-way share of 0.5": (lean, "_ONE_WAY", 0.5, ("added-tokens", "code")),
-    "No momentum": (lean, "_BETA", 0, ("batch-16k",)),
-    "No column gains": (directions, "column_gains", jnp.ones_like, ("lora-gpt2-finnish",)),
-    "Two directions": (directions, "RANK", 2, ("head-gpt2-german",)),
-    "Eight directions": (directions, "RANK", 8, ("head-gpt2-german", "code")),
-    "A refresh every 8 steps": (lean, "_EVERY", 8, ("code",)),
-    "A clip of 4": (lean, "CLIP", 4.0, ("code", "prose", "added-tokens")),
+_HALF = ", half the steps"
+
+
+class _Change(NamedTuple):
+    """One constant or function of the library, replaced. `file` is where its runs are recorded."""
+
+    file: str
+    module: Any
+    name: str
+    value: Any
+    settings: tuple[str, ...]
+
+
+def _gain(factor: float, *settings: str) -> _Change:
+    step_size = stepping.step_size
+    return _Change(
+        f"gain-{factor}", stepping, "step_size", lambda *x: factor * step_size(*x), settings
+    )
+
+
+def _no_floor(*gradient: Any) -> floor.Floor:
+    found = floor.estimate_floor(*gradient)
+    return found._replace(weight=0 * found.weight)
+
+
+def _constant(module: Any, name: str, value: float, *settings: str) -> _Change:
+    return _Change(f"{name.strip('_').lower()}-{value}", module, name, value, settings)
+
+
+def _no_column_gains(shares: Array) -> Array:
+    return jnp.ones_like(shares)
+
+
+_MISSED = "head-chinese", "lora-gpt2-finnish", "added-subwords" + _HALF
+_ABLATIONS = {
+    "No boost": _constant(lean, "_BOOST", 0, "added-tokens"),
+    "No momentum": _constant(lean, "_BETA", 0, "batch-16k"),
+    "Two directions": _constant(directions, "RANK", 2, "lora-german", "code"),
+    "Eight directions": _constant(directions, "RANK", 8, "lora-german", "code"),
+    "A refresh every 8 steps": _constant(lean, "_EVERY", 8, "code"),
+    "A clip of 4": _constant(lean, "CLIP", 4.0, "code", "prose", "added-tokens"),
 }
-
-
-def _runs(runner: Runner, setting: Setting, arm: Arm) -> list[Record]:
-    return [study.record(runner, setting, arm, seed, _FILE) for seed in protocol.REPORT_SEEDS]
+_FORMS = {
+    "1.5 times the step": _gain(1.5, *_MISSED, "all-finnish", "prose"),
+    "4 times the step": _gain(4, "added-subwords" + _HALF, "added-tokens" + _HALF),
+    "A boost of 6": _constant(lean, "_BOOST", 6, *_MISSED, "prose"),
+    "A boost from a one-way share of 0.5": _constant(lean, "_ONE_WAY", 0.5, *_MISSED, "code"),
+    "No floor": _Change("no-floor", lean, "estimate_floor", _no_floor, _MISSED),
+    "No column gains": _Change("no-gains", directions, "column_gains", _no_column_gains, _MISSED),
+}
 
 
 def bfloat16(runner: Runner) -> None:
@@ -43,8 +76,8 @@ def bfloat16(runner: Runner) -> None:
 
     def gain(dtype: str) -> np.ndarray:
         setting = protocol.SETTINGS["bfloat16"]._replace(rate=1e-5, dtype=dtype)
-        frozen, trained = (report.values(_runs(runner, setting, x), "loss") for x in (FROZEN, LEAN))
-        return frozen - trained
+        frozen, trained = study.reported(runner, setting, [FROZEN, LEAN]).values()
+        return report.values(frozen, "loss") - report.values(trained, "loss")
 
     def row() -> list[object]:
         wide, narrow = gain("float32"), gain("bfloat16")
@@ -55,59 +88,45 @@ def bfloat16(runner: Runner) -> None:
     report.print_rows(header, [("`lean`", row)])
 
 
-def _pretrained(runner: Runner, name: str, seed: int, file: str = _FILE) -> Record:
-    """A run at the learning rate of the setting's tuned AdamW."""
-    rate = _stored(runner).options(name, _tuned(name))["rate"]
-    return Study(runner, file).run(name, "lean", {"rate": rate}, seed)
-
-
-def _stored(runner: Runner) -> Study:
-    return Study(dataclasses.replace(runner, stored=True))
-
-
-def _tuned(name: str) -> str:
-    return "retuned" if name.startswith("batch") else "adamw"
-
-
-def pretraining(runner: Runner, names: tuple[str, ...] = _PRETRAINING) -> None:
-    stored = _stored(runner)
-
-    def row(name: str) -> list[object]:
-        runs = [_pretrained(runner, name, seed) for seed in stored.settings[name].seeds]
-        others = _tuned(name), "as-retuned" if name.startswith("batch") else "paced"
-        return [report.paired(runs, stored.report(name, arm)) for arm in others]
-
-    rows = ((stored.settings[x].title, functools.partial(row, x)) for x in names)
-    report.print_rows(["Setting", "`lean` against tuned AdamW", "Against `paced`"], rows)
-
-
 @contextlib.contextmanager
-def _changed(module: Any, name: str, value: Any) -> Iterator[None]:
+def _changed(change: _Change) -> Iterator[None]:
     """No program that was traced with other constants may be used, inside or afterwards."""
     jax.clear_caches()
-    with mock.patch.object(module, name, value):
+    with mock.patch.object(change.module, change.name, change.value):
         yield
     jax.clear_caches()
 
 
-def ablations(runner: Runner) -> None:
-    """On the tuning seed."""
+def _fine_tuned(runner: Runner, name: str, arm: Arm, file: str = study.FILE) -> str:
+    setting = protocol.SETTINGS[name.removesuffix(_HALF)]
+    run = study.record(runner, setting, arm, protocol.TUNING_SEED, file)
+    return report.signed(f"{run['loss']:+.3f}, {run['forgetting']:+.3f}")
 
-    def figures(name: str, file: str) -> str:
-        if name not in protocol.SETTINGS:
-            return f"{_pretrained(runner, name, protocol.TUNING_SEED, file)['loss']:.3f}"
-        run = study.record(runner, protocol.SETTINGS[name], LEAN, protocol.TUNING_SEED, file)
-        return report.signed(f"{run['loss']:+.3f}, {run['forgetting']:+.3f}")
 
-    def row(module: Any, constant: str, value: Any, name: str) -> list[object]:
-        label = f"{constant.strip('_').lower()}-{getattr(value, '__name__', value)}"
-        as_it_is = figures(name, study.FILE if name in protocol.SETTINGS else _FILE)
-        with _changed(module, constant, value):
-            return [name, as_it_is, figures(name, f"lean_ablations/{label}")]
+def _row(runner: Runner, change: _Change, name: str) -> list[object]:
+    """The setting's name, and the results of its AdamW, of `lean` and of the changed `lean`."""
+    file, pretraining = f"lean_ablations/{change.file}", Study(runner)
+    if name in pretraining.settings:
+        rival = "retuned" if name.startswith("batch") else "adamw"
+        options, seed = pretraining.options(name, rival), protocol.TUNING_SEED
+        ours = name, "lean", {"rate": options["rate"]}, seed
+        runs = [pretraining.run(name, "adamw", options, seed), pretraining.run(*ours)]
+        with _changed(change):
+            runs.append(Study(runner, file).run(*ours))
+        return [name, *(f"{x['loss']:.3f}" for x in runs)]
+    arm = LEAN_IN_HALF if name.endswith(_HALF) else LEAN
+    cells = [_fine_tuned(runner, name, x) for x in (ADAMW, arm)]
+    with _changed(change):
+        return [name, *cells, _fine_tuned(runner, name, arm, file)]
 
+
+def _table(changes: dict[str, _Change], runner: Runner) -> None:
     rows = (
-        (title, functools.partial(row, *change, name))
-        for title, (*change, names) in _ABLATIONS.items()
-        for name in names
+        (title, functools.partial(_row, runner, change, name))
+        for title, change in changes.items()
+        for name in change.settings
     )
-    report.print_rows(["Change", "Setting", "`lean`", "Changed"], rows)
+    report.print_rows(["Change", "Setting", "AdamW", "`lean`", "Changed"], rows)
+
+
+ablations, forms = functools.partial(_table, _ABLATIONS), functools.partial(_table, _FORMS)

@@ -12,11 +12,3 @@ def lead(point: np.ndarray, rivals: np.ndarray) -> float:
     It is negative if a point on that frontier is better on both counts.
     """
     return float(np.max(np.min((rivals - point) @ _WEIGHTS.T, axis=0)))
-
-
-def at_loss(wanted: float, losses: np.ndarray, values: np.ndarray) -> float:
-    """The value where a curve from (0, 0) first gets down to the `wanted` loss, or else NaN."""
-    losses, values = np.append(0, losses), np.append(0, values)
-    if not (i := int(np.argmax(losses <= wanted))):
-        return np.nan
-    return float(np.interp(wanted, losses[[i, i - 1]], values[[i, i - 1]]))

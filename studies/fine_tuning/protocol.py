@@ -96,7 +96,7 @@ SETTINGS = {
     "bfloat16": Setting("Pythia-14m", "Finnish", "lora", 100, rate=2e-5, dtype="bfloat16"),
     "lora-gpt2-finnish": Setting("DistilGPT2", "Finnish", "lora", 100),
     "head-smol-finnish": Setting("SmolLM2-135M", "Finnish", "head", 150),
-    "all-gpt2-dutch": Setting("DistilGPT2", "Dutch", "all", 100),
+    "all-gpt2-dutch": Setting("DistilGPT2", "Dutch", "all", 50),
     "chat-smol": _CHAT._replace(model="SmolLM2-135M"),
     "head-70m-finnish": Setting("Pythia-70m", "Finnish", "head", 150),
     "head-gpt2-german": Setting("DistilGPT2", "German", "head", 150),

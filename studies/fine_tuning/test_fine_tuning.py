@@ -32,12 +32,6 @@ def test_the_lead_is_the_diagonal_distance_to_the_frontier(on_frontier, lead):
     assert curves.lead(np.array(on_frontier) - lead, POINTS) == pytest.approx(lead, abs=1e-3)
 
 
-@pytest.mark.parametrize(("loss", "value"), [(-0.5, 0.5), (-2, 3), (-3, 5), (-4, np.nan)])
-def test_a_curve_is_read_where_it_first_reaches_a_loss(loss, value):
-    found = curves.at_loss(loss, np.array([-1, -3, -1]), np.array([1, 5, 9]))
-    assert found == pytest.approx(value, nan_ok=True)
-
-
 @pytest.mark.parametrize("best_eps", [1e-8, 1e-6, 1e-5, 1e-3, 1e-2, 1e-1])
 def test_tuning_matches_leans_loss_and_goes_past_the_best_epsilon(best_eps):
     def point(arm):

@@ -8,16 +8,16 @@ from matplotlib.figure import Figure
 from benchmarks.harness import FIGURES
 from studies.pretraining import protocol
 from studies.pretraining.study import Study
-from studies.report import interval, paired, print_rows, signed, values
+from studies.report import interval, mark, paired, print_rows, signed, values
 from studies.runner import MissingRunError
 
 _BASE = "retuned"
 _STYLES = {
     "retuned": ("#D55E00", "s-"),
     "standard": ("#E69F00", "s--"),
-    "as-standard": ("#0072B2", "o-"),
-    "as-retuned": ("#56B4E9", "o--"),
-    "no-carry": ("#000000", "v-"),
+    "lean-as-retuned": ("#0072B2", "o-"),
+    "as-retuned": ("#56B4E9", "v-"),
+    "as-standard": ("#56B4E9", "v--"),
     "sinkhorn": ("#CC79A7", "^-"),
 }
 
@@ -26,7 +26,7 @@ def _loss(study: Study, name: str, arm: str) -> str:
     runs = study.report(name, arm)
     if arm == _BASE:
         return f"{values(runs, 'loss').mean():.3f}"
-    return paired(runs, study.report(name, _BASE))
+    return paired(runs, study.report(name, _BASE)) + mark(runs)
 
 
 def _diameter(study: Study, name: str, arm: str) -> float:
@@ -47,7 +47,8 @@ def by_batch(study: Study) -> None:
     for title, cell in cells.items():
 
         def row(arm: str, cell: Callable[..., object] = cell) -> list[object]:
-            return [cell(study, name, arm) for name in protocol.BATCH_SIZES]
+            sizes = protocol.BATCH_SIZES.items()
+            return [cell(study, name, arm) if arm in x.arms else "" for name, x in sizes]
 
         print_rows(
             [title, *(setting.title for setting in protocol.BATCH_SIZES.values())],
@@ -59,7 +60,7 @@ def long_run(study: Study) -> None:
     def row(arm: str) -> list[object]:
         runs = study.prolonged(arm)
         return [
-            f"{values(runs, 'loss').mean():.3f}",
+            f"{values(runs, 'loss').mean():.3f}{mark(runs)}",
             paired(runs, study.prolonged(_BASE)),
             signed(f"{values(runs, 'unused').mean():.1f}"),
         ]
@@ -74,8 +75,10 @@ def long_run(study: Study) -> None:
 def draw(study: Study) -> None:
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     losses, diameters = figure.subplots(1, 2)
-    names, places = protocol.BATCH_SIZES, range(len(protocol.BATCH_SIZES))
+    sizes = protocol.BATCH_SIZES
     for index, (arm, (color, line)) in enumerate(_STYLES.items()):
+        names = [name for name, setting in sizes.items() if arm in setting.arms]
+        places = range(len(names))
         try:
             runs = [(study.report(name, arm), study.report(name, _BASE)) for name in names]
         except MissingRunError:
@@ -91,7 +94,7 @@ def draw(study: Study) -> None:
     losses.set(ylabel="Loss against tuned AdamW, nats")
     diameters.set(ylabel="Largest update diameter", yscale="log")
     for axes in (losses, diameters):
-        axes.set_xticks(places, [setting.title for setting in names.values()])
+        axes.set_xticks(range(len(sizes)), [setting.title for setting in sizes.values()])
         axes.set_xlabel("Tokens in a step")
-    figure.legend(loc="outside upper center", ncols=4, frameon=False, fontsize=9)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=9)
     figure.savefig(FIGURES / "batches.png", dpi=100)

@@ -15,9 +15,9 @@ _STYLES = {
     "usual": ("#E69F00", "s"),
     "limited": ("#009E73", "D"),
     "soap": ("#CC79A7", "^"),
-    "paced": ("#0072B2", "o"),
-    "paced-tuned": ("#56B4E9", "o"),
-    "stateless": ("#000000", "v"),
+    "lean": ("#0072B2", "o"),
+    "paced": ("#56B4E9", "v"),
+    "paced-tuned": ("#000000", "v"),
 }
 
 

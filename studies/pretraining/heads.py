@@ -38,6 +38,18 @@ def _paced(rate: optax.Schedule, tied: bool, **options: Any) -> Optimizer:
     return hh.paced(rate, center=False if tied else None, **options)
 
 
+def _chain(rate: optax.Schedule, tied: bool, width: int) -> Optimizer:
+    """As the README has it."""
+    return optax.chain(
+        optax.ema(0.9),
+        hh.scale_by_newton_schulz(),
+        hh.center_rows(),
+        hh.separate_rows(),
+        hh.normalize_diameter(),
+        optax.scale_by_learning_rate(lambda count: 1.5 * width**0.5 * rate(count)),
+    )
+
+
 def _emulated(platform: str, rate: optax.Schedule, tied: bool) -> Optimizer:
     """`paced`, with the 16-bit products that it has on an accelerator."""
     return emulation.emulated(_paced(rate, tied), platform)
@@ -58,6 +70,7 @@ _HEADS: dict[str, Callable[..., Optimizer]] = {
     "as_on_gpu": functools.partial(_emulated, "cuda"),
     "as_on_tpu": functools.partial(_emulated, "tpu"),
     "hilbert": lambda rate, tied, **options: hh.hilbert(rate, **options),
+    "chain": _chain,
     "rownorm": lambda rate, tied, **options: hh.rownorm(rate, **options),
     "sinkhorn": lambda rate, tied: hh.sinkhorn(rate),
     "muon": _muon,
@@ -68,5 +81,6 @@ def build(head: str, options: dict[str, Any], config: Config) -> Optimizer:
     """The trainer's optimizer, with this head on the trainer's schedule."""
     shape, rest = optimizer.schedule(1.0, config), dict(options)
     peak = rest.pop("rate")
+    rest |= {"width": config.model.width} if head == "chain" else {}
     tx = _HEADS[head](lambda count: peak * shape(count), config.model.tied, **rest)
     return optimizer.build(config, lambda _: tx)

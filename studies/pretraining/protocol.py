@@ -32,7 +32,7 @@ class Arm:
     fixed: Mapping[str, float] = dataclasses.field(default_factory=dict)
     factor: float = 1.0
     source: str | None = None
-    budget: int | None = None  # By default the setting's.
+    budgets: int = 1  # How many times the setting's budget of tuning runs it gets.
 
 
 _B1 = Axis("b1", (0.9, 0.6, 0.3, 0.0), 2)
@@ -48,6 +48,7 @@ _SHIFT = {"max_shift": 0.1}
 
 ARMS = {
     "adamw": Arm("AdamW, tuned", "adamw", _ADAM),
+    "lean": Arm("`lean` at AdamW's learning rate", "lean", source="adamw"),
     "paced": Arm("`paced` at AdamW's learning rate", "paced", source="adamw"),
     "stateless": Arm("`paced(carry=False)` at AdamW's learning rate", "stateless", source="adamw"),
     "paced-tuned": Arm("`paced`, tuned", "paced", _PACED),
@@ -55,10 +56,11 @@ ARMS = {
     "limited": Arm("AdamW, then `limit_diameter`", "limited", (_LIMIT, *_ADAM)),
     "soap": Arm("One-sided SOAP", "soap", _ADAM),
     "hilbert": Arm("`hilbert`", "hilbert", (_MOMENTUM, _DECAY), _SHIFT, factor=10),
+    "chain": Arm("The README's chain at AdamW's learning rate", "chain", source="adamw"),
     "rownorm": Arm("`rownorm`", "rownorm", (_MOMENTUM, _DECAY), factor=0.7),
     "muon": Arm("Muon", "muon", (_MOMENTUM, _DECAY), factor=1.4),
 }
-MAIN = "adamw", "paced", "stateless"
+MAIN = "adamw", "lean", "paced"
 EMULATED = {
     "as-on-gpu": Arm("`paced`, with a GPU's 16-bit products", "as_on_gpu", source="adamw"),
     "as-on-tpu": Arm("`paced`, with a TPU's 16-bit products", "as_on_tpu", source="adamw"),
@@ -68,17 +70,18 @@ ABLATIONS = {
     for shift in (0.0, 0.3)
 }
 
-# The large-batch test. Users give `paced` the learning rate of whichever AdamW they have.
+# The large-batch test. Users give ours the learning rate of whichever AdamW they have.
 _NO_DECAY = {"weight_decay": 0.0, "eps": 1e-10}
 _WIDER_B1 = Axis("b1", (0.95, 0.9, 0.8, 0.6, 0.3, 0.0), 3)
 BY_BATCH = {
-    "retuned": Arm("AdamW, β1 tuned", "adamw", (_WIDER_B1,), _NO_DECAY, budget=15),
+    "retuned": Arm("AdamW, β1 tuned", "adamw", (_WIDER_B1,), _NO_DECAY, budgets=3),
     "standard": Arm("AdamW (0.9, 0.95)", "adamw", (), _NO_DECAY | {"b1": 0.9, "b2": 0.95}),
-    "as-standard": Arm("`paced`, in place of AdamW (0.9, 0.95)", "paced", source="standard"),
+    "lean-as-retuned": Arm("`lean`, in place of the β1-tuned one", "lean", source="retuned"),
     "as-retuned": Arm("`paced`, in place of the β1-tuned one", "paced", source="retuned"),
-    "no-carry": Arm("`carry=False`, in place of (0.9, 0.95)", "stateless", source="standard"),
+    "as-standard": Arm("`paced`, in place of AdamW (0.9, 0.95)", "paced", source="standard"),
     "sinkhorn": Arm("`sinkhorn`, tuned", "sinkhorn", factor=2),
 }
+MAIN_BY_BATCH = "retuned", "lean-as-retuned", "as-retuned"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,6 +151,10 @@ BATCH_SIZES = {
     f"batch-{size}k": _by_batch(f"{size}k", rate, 1024 * size)
     for size, rate in ((1, 0.04), (4, 0.056), (16, 0.08), (64, 0.08))
 }
+# A run takes minutes here, so there are fewer, and the search starts from the best rate at 64k.
+BATCH_SIZES["batch-256k"] = dataclasses.replace(
+    _by_batch("256k", 0.16, 2**18), text="more-kernel", budget=3, arms=MAIN_BY_BATCH
+)
 # Rows that are never used go on sinking, so they are also measured after a run ten times as long.
 LONG_RUN = {"batch-long": _by_batch("4k, 2,000 steps", 0.056, 4096, steps=2000)}
 

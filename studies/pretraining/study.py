@@ -81,7 +81,7 @@ class Study:
             return self.run(name, arm.head, trial | dict(arm.fixed), protocol.TUNING_SEED)["loss"]
 
         first = float(f"{setting.rate * arm.factor:.3g}")
-        return search.tune(loss, first, arm.axes, arm.budget or setting.budget) | dict(arm.fixed)
+        return search.tune(loss, first, arm.axes, arm.budgets * setting.budget) | dict(arm.fixed)
 
     def report(self, name: str, arm: str) -> list[Record]:
         options = self.options(name, arm)

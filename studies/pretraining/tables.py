@@ -3,11 +3,9 @@
 import functools
 import math
 
-import scipy.stats
-
 from studies.pretraining import protocol
 from studies.pretraining.study import Study
-from studies.report import paired, print_rows, values
+from studies.report import mark, paired, print_rows, values
 
 _COLUMNS = ["Options", "Loss", "Against {}", "On rare tokens"]
 _COLUMNS += ["Largest update diameter", "Largest Hilbert RMS"]
@@ -18,7 +16,7 @@ def _arms(study: Study, name: str, arms: dict[str, protocol.Arm], base: str, tit
         against, runs = study.report(name, base), study.report(name, arm)
         return [
             ", ".join(f"{key} {x:g}" for key, x in study.options(name, arm).items()),
-            f"{values(runs, 'loss').mean():.3f}",
+            f"{values(runs, 'loss').mean():.3f}{mark(runs)}",
             paired(runs, against),
             paired(runs, against, "rare_loss"),
             values(runs, "diameter").mean(),
@@ -44,28 +42,25 @@ def precision(study: Study) -> None:
 
 def summary(study: Study) -> None:
     def row(name: str) -> list[object]:
-        adamw, paced, stateless = (study.report(name, arm) for arm in protocol.MAIN)
-        blocks = (values(paced, "blocks") - values(adamw, "blocks")).mean(axis=0)
-        return [
-            paired(paced, adamw),
-            f"{scipy.stats.sem(blocks):.4f}",
-            f"{(values(adamw, 'diameter') / values(paced, 'diameter')).mean():.1f}",
-            paired(stateless, paced),
-        ]
+        arms = protocol.MAIN_BY_BATCH if name in protocol.BATCH_SIZES else protocol.MAIN
+        adamw, lean, paced = (study.report(name, arm) for arm in arms)
+        return [paired(lean, adamw), paired(paced, adamw), paired(lean, paced)]
 
-    header = ["Setting", "`paced` against tuned AdamW", "Evaluation's standard error"]
-    header += ["Largest diameter, times smaller", "`carry=False` against `paced`"]
+    header = ["Setting", "`lean`, less tuned AdamW", "`paced`, less tuned AdamW"]
     names = [name for name in protocol.SETTINGS if name != "large" or study.runner.shards]
-    print_rows(
-        header, ((study.settings[name].title, lambda name=name: row(name)) for name in names)
+    rows = (
+        (study.settings[x].title, functools.partial(row, x))
+        for x in [*names, *protocol.BATCH_SIZES]
     )
+    print_rows([*header, "`lean`, less `paced`"], rows)
 
 
 def rates(study: Study) -> None:
     factors = (0.5, 1, 2)
 
     def row(name: str, arm: str) -> list[object]:
-        return [f"{study.at_rate(name, arm, factor)['loss']:.3f}" for factor in factors]
+        runs = [study.at_rate(name, arm, factor) for factor in factors]
+        return [f"{x['loss']:.3f}{mark([x])}" for x in runs]
 
     print_rows(
         ["Loss on the tuning text", *(f"{factor} × AdamW's" for factor in factors)],
@@ -81,7 +76,7 @@ def failures(study: Study) -> None:
     def cell(arm: str, failure: str) -> str:
         runs = study.stressed(arm, failure)
         loss, spike = (values(runs, key).mean() for key in ("loss", "spike"))
-        return f"{loss:.3f}, {spike:.2f}" if math.isfinite(loss) else "diverged"
+        return f"{loss:.3f}, {spike:.2f}{mark(runs)}" if math.isfinite(loss) else "diverged"
 
     def row(failure: str) -> list[object]:
         return [cell(arm, failure) for arm in protocol.STRESSED]
@@ -100,7 +95,7 @@ def reproduced(study: Study) -> None:
 
     runs = [("code", arm) for arm in ("adamw", "soap", "muon")]
     runs += [(x, "adamw") for x in protocol.SETTINGS if x not in ("code", "large")]
-    runs += [(x, "retuned") for x in protocol.BATCH_SIZES]
+    runs += [(x, "retuned") for x in protocol.BATCH_SIZES if x != "batch-256k"]
     rows = ((", ".join(run), functools.partial(row, *run)) for run in runs)
     print_rows(["Loss of one run", "Recorded", "Made again"], rows)
 

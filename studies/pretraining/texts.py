@@ -17,6 +17,7 @@ from hilbert_head.cli.train.config import Config
 from hilbert_head.cli.train.data import Shard
 
 _HELD_OUT = 8  # One file in this many.
+_KERNEL = {"kernel": 12, "more-kernel": 4}  # One of Linux's C files in this many.
 _BURST_STEPS, _NEW_TOKENS = 4, 64
 
 
@@ -42,15 +43,15 @@ def _files(kind: str) -> list[str]:
     return [str(path) for path in found if "translations" not in path.parts]
 
 
-def _kernel_shards(vocab_size: int) -> tuple[str, ...]:
-    """Every twelfth C file of Linux, as two shards for training and one that is held out."""
-    paths = [cache_folder() / "study-text" / f"kernel-{vocab_size}-{i}.npy" for i in range(3)]
+def _kernel_shards(kind: str, vocab_size: int) -> tuple[str, ...]:
+    """Some of Linux's C files, as two shards for training and one that is held out."""
+    paths = [cache_folder() / "study-text" / f"{kind}-{vocab_size}-{i}.npy" for i in range(3)]
     if not paths[-1].exists():
         source = Path("/usr/src/linux-source-6.1.tar.xz")
         if not source.exists():
             raise SystemExit("The text is Debian's: apt-get install linux-source-6.1=6.1.176-1")
         with tarfile.open(source) as archive, tempfile.TemporaryDirectory() as folder:
-            members = [x for x in archive if x.isfile() and x.name.endswith(".c")][::12]
+            members = [x for x in archive if x.isfile() and x.name.endswith(".c")][:: _KERNEL[kind]]
             files = tuple(f"{folder}/{i}.txt" for i in range(len(members)))
             for name, member in zip(files, members, strict=True):
                 Path(name).write_bytes(archive.extractfile(member).read())
@@ -65,11 +66,11 @@ def _kernel_shards(vocab_size: int) -> tuple[str, ...]:
 
 @functools.cache
 def load(kind: str, vocab_size: int, context: int, shards: tuple[str, ...] = ()) -> Text:
-    """`kind` is "code", "prose", "kernel", or "shards" for the user's own."""
+    """`kind` is "code", "prose", one of `_KERNEL`, or "shards" for the user's own."""
     if kind == "shards" and not shards:
         raise SystemExit("This setting reads token shards. Name them with --data.")
-    if kind == "kernel":
-        parts = _kernel_shards(vocab_size)
+    if kind in _KERNEL:
+        parts = _kernel_shards(kind, vocab_size)
         files, held = parts[:-1], parts[-1:]
     else:
         files = shards if kind == "shards" else tuple(_files(kind))
