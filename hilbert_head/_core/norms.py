@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from hilbert_head._core.numerics import reciprocal, summand
+from hilbert_head._core.numerics import cpu_barrier, reciprocal, summand
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -26,7 +26,9 @@ def row_norms(head: Array, gains: Array, axis: int) -> Array:
     up, down = 2.0 ** (-info.minexp // 2), 2.0 ** (-48 * info.maxexp // 128)
     x, y, zero = (summand(head, gains * factor) for factor in (up, down, 0))
     # `zero` is NaN for an infinite entry, which tells that from a sum that overflows.
-    small, large = (jnp.sum(z, axis, keepdims=True) for z in (x * x, y * y + zero))
+    sums = [jnp.sum(z, axis, keepdims=True) for z in (x * x, y * y + zero)]
+    # Fused with the root that follows it, a CPU's sum would store all its terms at the head's size.
+    small, large = cpu_barrier(sums)
     norms = jnp.where(jnp.isfinite(small), jnp.sqrt(small) / up, jnp.sqrt(large) / down)
     return jnp.where(norms < info.tiny, 0, norms)  # Only a GPU has these, and few of their bits.
 

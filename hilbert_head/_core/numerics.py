@@ -90,14 +90,18 @@ def compute_dtype(*arrays: Array) -> np.dtype:
     return functools.reduce(jnp.promote_types, (x.dtype for x in arrays), np.dtype("float32"))
 
 
+def cpu_barrier(x: Any) -> Any:
+    """Keeps XLA from fusing across `x` on a CPU, and leaves an accelerator's program as it is."""
+    return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
+
+
 def summand(*factors: Array) -> Array:
     """The product of a head and some `factors`, for one sum over it.
 
     On a CPU, XLA stores a cast or a broadcast at the head's size if a sum shares it with anything
     else. The barrier gives this sum its own.
     """
-    own = lax.platform_dependent(factors, cpu=lax.optimization_barrier, default=lambda x: x)
-    return functools.reduce(jnp.multiply, own)
+    return functools.reduce(jnp.multiply, cpu_barrier(factors))
 
 
 def when(due: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
