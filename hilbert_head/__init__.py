@@ -50,7 +50,7 @@ from hilbert_head._state import (
     SinkhornState,
 )
 
-__version__ = "0.5.0.dev0"
+__version__ = "0.5.0"
 
 __all__ = [
     "FoundHead",

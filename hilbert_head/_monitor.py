@@ -39,6 +39,8 @@ def monitor_geometry(
     """Passes updates through and keeps their geometry, for `read_geometry`.
 
     Every step records a bound on the diameter, in linear time. Of several heads, the worst is kept.
+    It is the sum of the rows' two largest distances from a centre. The search ends once no centre
+    could lower that by more than 0.3%, so the figure may pass `paced`'s limit by that much.
 
     Args:
         exact_every: With n, steps 1, n + 1, ... also search for the farthest and closest pairs.

@@ -172,11 +172,14 @@ def _freeze_jobs(folder):
 
 
 def _freeze_keras(folder):
-    model = jobs.keras_model()
-    jobs.keras_losses(model, epochs=10)
-    model.save(folder / "model.keras")
-    model.save_weights(folder / "model.weights.h5")
-    return {"keras_losses": jobs.keras_losses(model, epochs=3)}
+    losses = {}
+    for stem, (rule, key) in jobs.KERAS_FILES.items():
+        model = jobs.keras_model(rule)
+        jobs.keras_losses(model, epochs=10)
+        model.save(folder / f"{stem}.keras")
+        model.save_weights(folder / f"{stem}.weights.h5")
+        losses[key] = jobs.keras_losses(model, epochs=3)
+    return losses
 
 
 def _freeze_commands(folder):
@@ -184,11 +187,11 @@ def _freeze_commands(folder):
 
     shutil.copy(Path(hh.__file__).parents[1] / "docs/method.md", folder / "corpus.txt")
     os.chdir(folder)
-    assert cli.main([*RUN.split(), "--head", "paced"]) == 0
+    assert cli.main([*RUN.split(), "--head", "lean"]) == 0
     shutil.rmtree("run/checkpoints/10")
     for marker in Path().rglob("commit_success.txt"):
         marker.write_text("")  # Orbax writes an absolute path here, and never reads it.
-    return {"run_flags": ["--head", "paced"]}
+    return {"run_flags": ["--head", "lean"]}
 
 
 if __name__ == "__main__":

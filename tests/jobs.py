@@ -39,6 +39,9 @@ OPTIMIZERS = {
     "sinkhorn": lambda: routed(hh.sinkhorn(SCHEDULE)),
     "rownorm": lambda: routed(hh.rownorm(SCHEDULE)),
     "hilbert": lambda: routed(hh.hilbert(0.03)),
+    "lean": lambda: hh.lean_adamw(SCHEDULE),
+    "monitored_lean": lambda: hh.lean_adamw(SCHEDULE, monitor=True),
+    "injected_lean": lambda: optax.inject_hyperparams(hh.lean_adamw)(SCHEDULE),
 }
 
 
@@ -96,13 +99,17 @@ def next_losses(name, job):
     return np.asarray(train(OPTIMIZERS[name](), job, tokens(2, 30, 64))[1])
 
 
-def keras_model():
+# The stem of each stored Keras file, its head's rule, and the key of the losses that followed.
+KERAS_FILES = {"model": ("paced", "keras_losses"), "lean": ("lean", "keras_lean_losses")}
+
+
+def keras_model(rule):
     import keras
 
     keras.utils.set_random_seed(0)
     layers = keras.layers.Embedding(V, D, name="embed"), keras.layers.Dense(V, name="lm_head")
     model = keras.Sequential([keras.Input((8,), dtype="int32"), *layers], name="bigram")
-    optimizer = hh.keras.with_paced_head(keras.optimizers.AdamW(0.01), model)
+    optimizer = getattr(hh.keras, f"with_{rule}_head")(keras.optimizers.AdamW(0.01), model)
     model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     return model
 

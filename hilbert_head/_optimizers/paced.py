@@ -47,7 +47,7 @@ def paced(
     vocab_size: int | None = None,
     replicated: bool = False,
 ) -> Transformation:
-    """The head optimizer to try first. It takes AdamW's learning rate, and bounds every update.
+    """A head optimizer with small updates and a tight bound. It takes AdamW's learning rate.
 
     With g_i the gradient's row for token i, and d the hidden size, each step computes
 

@@ -16,7 +16,7 @@ def records(run):
     return list(map(json.loads, (run / "metrics.jsonl").read_text().splitlines()))
 
 
-@pytest.mark.slow(but="defaults-[13]")
+@pytest.mark.slow(but="defaults-[135]")
 @each
 @pytest.mark.parametrize("command", ["train --out run", freeze.RUN], ids=["stored", "defaults"])
 def test_a_run_resumes_with_no_jump_in_its_loss(release, command, refusal):

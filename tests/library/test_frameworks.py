@@ -110,7 +110,7 @@ def test_nnx(one_line):
             {"head": hh.paced(0.05), "body": optax.adamw(0.05)}, hh.head_labels
         ),
     ],
-    ids=["line", "injected", "accumulated", "partition"],
+    ids=["plain", "injected", "accumulated", "partition"],
 )
 def test_every_variable_of_the_state_holds_an_array(build):
     """Tunix builds an `nnx.Optimizer`, and reads the dtype and sharding of each Variable in it."""

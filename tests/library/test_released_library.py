@@ -26,10 +26,20 @@ CASES = [
     for path, interface in INTERFACES.items()
     for i, case in enumerate(interface["cases"])
 ]
+JOBS = [
+    pytest.param(path, name, id=f"{path.name}-{name}")
+    for path, interface in INTERFACES.items()
+    for name in interface.get("losses", ())
+]
+KERAS_FILES = [
+    file
+    for path in freeze.RELEASES
+    for file in sorted([*path.glob("*.keras"), *path.glob("*.weights.h5")])
+]
 SAME_RULE_SINCE = {"paced": 4, "hilbert": 4, "rownorm": 4}
-# Release 4 has release 3's layouts, so `make test` leaves it to `make test-all`.
+# Later releases keep release 3's layouts, so `make test` leaves most of them to `make test-all`.
 RELEASES = [
-    pytest.param(path, id=path.name, marks=[pytest.mark.slow] if path.name == "4" else [])
+    pytest.param(path, id=path.name, marks=[pytest.mark.slow] if int(path.name) > 3 else [])
     for path in freeze.RELEASES
 ]
 # Release 1 had no `paced`, and its fixtures hold no whole model and no Orbax checkpoint of a state.
@@ -72,8 +82,9 @@ def assert_same_arrays(found, stored):
 def assert_same_step(found, released, release, rule):
     if int(release.name) < SAME_RULE_SINCE.get(rule, 1):
         ref.assert_goes_on(found, released)
-    else:  # `paced`'s floor has been refined since, which moves these updates by 0.5%.
-        assert ref.error(found, released) < ref.limit(0.01 if rule == "paced" else 1e-4)
+    else:  # Release 5 refined `paced`'s floor, which moves these updates by 0.5%.
+        refined = (rule, release.name) == ("paced", "4")
+        assert ref.error(found, released) < ref.limit(0.01 if refined else 1e-4)
 
 
 def assert_one_step_later(found, released):
@@ -83,7 +94,7 @@ def assert_one_step_later(found, released):
     np.testing.assert_array_equal(*([count for _, count in x] for x in counts))
 
 
-@pytest.mark.slow(but="^4")
+@pytest.mark.slow(but="^4|^5-.*-lean")
 @pytest.mark.parametrize(("release", "index", "name", "options"), CASES)
 def test_state_opens_and_continues(release, index, name, options):
     tx, params = freeze.transformation(name, options), freeze.heads(options, 9)
@@ -109,9 +120,8 @@ def test_a_whole_models_state_opens_and_continues(release, index, name):
     assert_one_step_later(after, wanted)
 
 
-@pytest.mark.slow(but="^(paced|added_tokens|sinkhorn|rownorm)-")
-@since_release_3
-@pytest.mark.parametrize("name", jobs.OPTIMIZERS)
+@pytest.mark.slow(but="^(3-(paced|added_tokens|sinkhorn|rownorm)|5-.*lean)$")
+@pytest.mark.parametrize(("release", "name"), JOBS)
 def test_a_job_in_mid_run_goes_on_with_no_jump_in_its_loss(release, name):
     job = pickle.loads((release / "jobs.pickle").read_bytes())[name]
     stored = serialization.msgpack_restore((release / "jobs.msgpack").read_bytes())[name]
@@ -132,12 +142,13 @@ def test_orbax_checkpoints_hold_the_same_jobs(release):
             chex.assert_trees_all_equal(found, job["state"])
 
 
-@since_release_3
-@pytest.mark.parametrize("file", ["model.keras", "model.weights.h5"])
-def test_a_keras_file_goes_on_with_no_jump_in_its_loss(release, file, tmp_path):
+@pytest.mark.slow(but="^3|lean")
+@pytest.mark.parametrize("file", KERAS_FILES, ids=lambda x: f"{x.parent.name}-{x.name}")
+def test_a_keras_file_goes_on_with_no_jump_in_its_loss(file, tmp_path):
     keras = pytest.importorskip("keras")
-    model, path = jobs.keras_model(), shutil.copy(release / file, tmp_path)
-    if file == "model.keras":
+    rule, key = jobs.KERAS_FILES[file.name.partition(".")[0]]
+    model, path = jobs.keras_model(rule), shutil.copy(file, tmp_path)
+    if file.suffix == ".keras":
         pytest.importorskip("keras", "3.16", "An older Keras cannot read the layers of this file.")
         model = keras.saving.load_model(path)
     else:
@@ -145,7 +156,7 @@ def test_a_keras_file_goes_on_with_no_jump_in_its_loss(release, file, tmp_path):
         model.load_weights(path)
     assert model.optimizer.head_state.count == model.optimizer.iterations.value == 160
     assert all(x.numpy().any() for x in model.optimizer.variables if x.ndim)
-    found, released = jobs.keras_losses(model, epochs=3), INTERFACES[release]["keras_losses"]
+    found, released = jobs.keras_losses(model, epochs=3), INTERFACES[file.parent][key]
     np.testing.assert_allclose(found, released, atol=0.02)
 
 
