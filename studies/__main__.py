@@ -43,6 +43,7 @@ _FINE_TUNING: dict[str, Callable[[Runner], None]] = {
     **{x: functools.partial(fine_tuning.setting, name=x) for x in fine_tuning_protocol.SETTINGS},
     "fine-tuning": fine_tuning.summary,
     "targets": fine_tuning.targets,
+    "wider": fine_tuning.wider,
     "turns": fine_tuning.turns,
     "starts": fine_tuning.starts,
     "epsilon": fine_tuning.epsilon,

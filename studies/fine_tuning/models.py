@@ -1,4 +1,4 @@
-"""Pretrained GPT-2, Pythia and Llama models in plain JAX, with optional LoRA adapters."""
+"""Pretrained GPT-2, Pythia and Llama models in plain JAX, and LoRA adapters for the first two."""
 
 import functools
 import json
@@ -88,8 +88,7 @@ def new_adapters(params: Params, seed: int) -> list[Params]:
         down = rng.uniform(-1, 1, (inputs, _RANK)) / inputs**0.5
         return {"lora_a": jnp.asarray(down, jnp.float32), "lora_b": jnp.zeros((_RANK, outputs))}
 
-    names = ["qkv"] if "qkv" in params["layers"][0] else ["q", "v"]
-    return [{name: pair(*x[name]["kernel"].shape) for name in names} for x in params["layers"]]
+    return [{"qkv": pair(*x["qkv"]["kernel"].shape)} for x in params["layers"]]
 
 
 def _norm(layer: Params, x: Array) -> Array:

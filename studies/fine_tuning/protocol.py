@@ -95,9 +95,11 @@ SETTINGS = {
     "all-finnish": Setting("Pythia-14m", "Finnish", "all", 100),
     "bfloat16": Setting("Pythia-14m", "Finnish", "lora", 100, rate=2e-5, dtype="bfloat16"),
     "lora-gpt2-finnish": Setting("DistilGPT2", "Finnish", "lora", 100),
-    "head-smol-finnish": Setting("SmolLM2-135M", "Finnish", "head", 150),
     "all-gpt2-dutch": Setting("DistilGPT2", "Dutch", "all", 50),
-    "chat-smol": _CHAT._replace(model="SmolLM2-135M"),
-    "head-70m-finnish": Setting("Pythia-70m", "Finnish", "head", 150),
-    "head-gpt2-german": Setting("DistilGPT2", "German", "head", 150),
 }
+# Tuning a rival takes an hour on each of these, so they have only `lean` and default AdamW.
+WIDER = (
+    Setting("Pythia-70m", "Finnish", "head", 150),
+    Setting("DistilGPT2", "German", "head", 150),
+    Setting("SmolLM2-135M", "Finnish", "head", 150),
+)

@@ -9,7 +9,7 @@ from studies.fine_tuning import curves, protocol, search, study
 from studies.fine_tuning.protocol import ADAMW, FROZEN, LEAN, PACED, Arm, Setting
 from studies.fine_tuning.study import Results
 from studies.report import interval, print_rows, signed, values, with_interval
-from studies.runner import MissingRunError, Record, Runner
+from studies.runner import Record, Runner
 
 _TRAINED = {"head": "Head alone", "lora": "LoRA and head", "all": "Everything"}
 _IN_HALF = "`lean` in half the steps"
@@ -74,8 +74,19 @@ def summary(runner: Runner) -> None:
     _by_setting([*study.UNTUNED, "Largest change of log-odds", "State, MB"], row)
 
 
+def wider(runner: Runner) -> None:
+    def row(setting: Setting) -> list[object]:
+        results = study.reported(runner, setting, [LEAN, ADAMW])
+        excess = values(results[LEAN], "loss") - values(results[ADAMW], "loss")
+        changes = ", ".join(f"{values(x, 'log_odds').max():.2f}" for x in results.values())
+        return [*(means(results, x) for x in results), with_interval(excess), changes]
+
+    header = ["`lean`", "Default AdamW", "Loss, less AdamW's", "Largest change of log-odds"]
+    _by_setting(header, row, list(protocol.WIDER))
+
+
 def targets(runner: Runner) -> None:
-    """`lean` against each of its targets. A cell is shown as soon as its own runs are there."""
+    """`lean` against each of its targets."""
 
     def lead(setting: Setting) -> str:
         found = leads(study.results(runner, setting)[1], LEAN)
@@ -102,19 +113,7 @@ def targets(runner: Runner) -> None:
         "Loss in half the steps, less AdamW's": in_half,
     }
 
-    def cell(column: Callable[[Setting], str], setting: Setting) -> str:
-        try:
-            return column(setting)
-        except MissingRunError:
-            return "Not run"
-
-    def row(setting: Setting) -> list[object]:
-        cells: list[object] = [cell(x, setting) for x in columns.values()]
-        if set(cells) <= {"Not run", ""}:
-            raise MissingRunError(setting)
-        return cells
-
-    _by_setting(list(columns), row)
+    _by_setting(list(columns), lambda setting: [cell(setting) for cell in columns.values()])
 
 
 def _reliable_at(runs: list[Record]) -> str:
