@@ -153,7 +153,7 @@ BATCH_SIZES = {
 }
 # A run takes minutes here, so there are fewer, and the search starts from the best rate at 64k.
 BATCH_SIZES["batch-256k"] = dataclasses.replace(
-    _by_batch("256k", 0.16, 2**18), text="more-kernel", budget=3, arms=MAIN_BY_BATCH
+    _by_batch("256k", 0.16, 2**18), text="more-kernel", budget=2, arms=MAIN_BY_BATCH
 )
 # Rows that are never used go on sinking, so they are also measured after a run ten times as long.
 LONG_RUN = {"batch-long": _by_batch("4k, 2,000 steps", 0.056, 4096, steps=2000)}
