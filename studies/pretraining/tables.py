@@ -62,12 +62,14 @@ def rates(study: Study) -> None:
         runs = [study.at_rate(name, arm, factor) for factor in factors]
         return [f"{x['loss']:.3f}{mark([x])}" for x in runs]
 
+    titles = {"adamw": "AdamW", "paced-tuned": "`paced`", "chain": "the README's chain"}
     print_rows(
         ["Loss on the tuning text", *(f"{factor} × AdamW's" for factor in factors)],
         (
             (f"{study.settings[name].title}, {title}", functools.partial(row, name, arm))
             for name in ("code", "wide")
-            for arm, title in (("adamw", "AdamW"), ("paced-tuned", "`paced`"))
+            for arm, title in titles.items()
+            if (name, arm) != ("wide", "chain")
         ),
     )
 

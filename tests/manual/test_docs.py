@@ -110,7 +110,7 @@ def test_pages_run_and_their_links_and_commands_hold(path, tmp_path):
 @pytest.mark.parametrize(
     ("name", "variable", "bound"),
     [
-        ("README.md", "tx", BOUND),
+        ("README.md", "with_paced", BOUND),
         ("README.md", "chained", 0.75 * BOUND_AT_768),
         ("docs/pretraining.md", "tx", BOUND),
         ("docs/pretraining.md", "with_sinkhorn", 0.18 * BOUND),
@@ -125,6 +125,15 @@ def test_pages_run_and_their_links_and_commands_hold(path, tmp_path):
 def test_each_optimizer_bounds_its_head(name, variable, bound):
     step = first_step(getattr(page(name), variable), MODEL)["lm_head/kernel"]
     assert bound / 4 < ref.diameter(step.T) <= bound
+
+
+def test_the_readmes_first_optimizer_is_lean_on_the_head_and_adamw_elsewhere():
+    ours, adamw = (
+        first_step(tx, MODEL) for tx in (page("README.md").tx, optax.adamw(3e-3, weight_decay=0.1))
+    )
+    decay = -3e-3 * 0.1 * HEAD.T
+    assert ref.error(ours["lm_head/kernel"].T - decay, *ref.lean([HEAD.T], 3e-3)) < 1e-3
+    chex.assert_trees_all_close(*({key: x[key] for key in BODY} for x in (ours, adamw)))
 
 
 def test_named_tied_and_stacked_heads():
@@ -149,9 +158,9 @@ def test_the_log_line_is_the_one_shown(caplog):
 def test_the_documented_chain_is_paced():
     grads = [nested(MODEL | {"lm_head/kernel": x.T}) for x in ref.softmax_gradients(10, 300, 16)]
     chain = page("docs/pretraining.md").like_paced
-    line = hh.with_paced_head(optax.adamw(3e-3), 3e-3, weight_decay=0)
+    paced = hh.with_paced_head(optax.adamw(3e-3), 3e-3, weight_decay=0)
     for found, wanted in zip(
-        *(ref.steps(tx, grads, grads[0]) for tx in (chain, line)), strict=True
+        *(ref.steps(tx, grads, grads[0]) for tx in (chain, paced)), strict=True
     ):
         found, wanted = found["lm_head"]["kernel"], wanted["lm_head"]["kernel"]
         assert ref.error(found * (16 / 768) ** 0.5, wanted) < 2e-4
@@ -202,7 +211,7 @@ def test_switching_from_adamw_keeps_the_body_the_schedule_and_the_row_rms(model)
 def test_opening_a_checkpoint_in_an_earlier_layout(tmp_path):
     import orbax.checkpoint as ocp
 
-    tx, params = page("README.md").tx, nested(MODEL)
+    tx, params = page("README.md").with_paced, nested(MODEL)
     state = tx.update(params, tx.init(params), params)[1]
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "state", state)
@@ -213,8 +222,9 @@ def test_opening_a_checkpoint_in_an_earlier_layout(tmp_path):
 def test_adding_tokens():
     recipe, tx = page("docs/vocabulary.md"), page("docs/fine-tuning.md").tx
     state = tx.update(nested(MODEL), tx.init(nested(MODEL)), nested(MODEL))[1]
-    grown = recipe.with_new_rows(HEAD, 7, 1)
-    assert ref.error(grown[:, HEAD.shape[1] :].T, [ref.wide(HEAD).mean(1)] * 7) < 1e-4
+    grown, rows = recipe.with_new_rows(HEAD, [[3, 9, 9], [5]], 1), ref.wide(HEAD).T
+    assert ref.error(grown.T, [*rows, (rows[3] + 2 * rows[9]) / 3, rows[5]]) < 1e-6
+    chex.assert_trees_all_equal(recipe.with_new_rows(HEAD.T, [[3, 9, 9], [5]], 0), grown.T)
     params = nested(MODEL | {"lm_head/kernel": grown, "embed/embedding": grown.T})
     state = tx.update(params, recipe.grow(tx, state, params), params)[1]
     assert optax.tree.get(state, "LeanState").count == 2
