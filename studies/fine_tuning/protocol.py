@@ -78,7 +78,7 @@ def adamw(head: str = "adamw", *, eps: float = 1e-8, b1: float = 0.9) -> Arm:
 
 
 LEAN, ADAMW, ADAFACTOR, FROZEN = Arm("lean"), adamw(), Arm("adafactor"), Arm("frozen")
-PACED = Arm("line")  # The records have it under this name.
+PACED = Arm("paced")
 LEAN_IN_HALF = LEAN._replace(length=0.5)
 OURS = {LEAN.head, PACED.head}
 
