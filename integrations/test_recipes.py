@@ -86,7 +86,7 @@ def test_tunix_trains_and_logs_the_learning_rate():
 
 def test_keras(monkeypatch):
     monkeypatch.setenv("KERAS_BACKEND", "jax")
-    keras, model = pytest.importorskip("keras"), jobs.keras_model()
+    keras, model = pytest.importorskip("keras"), jobs.keras_model("paced")
     model.compute_loss = lambda x, y, y_pred, *_, **__: keras.ops.mean(
         keras.losses.sparse_categorical_crossentropy(y, y_pred, from_logits=True)
     )
