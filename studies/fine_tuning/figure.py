@@ -1,6 +1,7 @@
 """The study's figure: the new text's loss against forgetting, for each optimizer."""
 
 import contextlib
+import textwrap
 
 from matplotlib.figure import Figure
 
@@ -30,7 +31,7 @@ def draw(runner: Runner) -> None:
     figure = Figure(figsize=(12, 2.7 * rows + 1), layout="constrained")
     for place, (title, (by_title, results)) in enumerate(found.items(), 1):
         axes = figure.add_subplot(rows, columns, place)
-        axes.set_title(title.replace(": ", "\n"), size=9)
+        axes.set_title(textwrap.fill(title, 36), size=9)
         for name in (x for x in _STYLES if x in by_title):
             arms, (color, style) = sorted(by_title[name]), _STYLES[name]
             loss, forgetting = tables.points(results, arms).mean(axis=0).T
