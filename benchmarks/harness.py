@@ -18,14 +18,14 @@ FIGURES = Path(__file__).parents[1] / "docs" / "figures"
 SHAPES = (50257, 768), (262144, 4096), (151936, 896), (32000, 4096)
 
 
-def readme_chain() -> optax.GradientTransformation:
+def readme_chain(learning_rate: optax.ScalarOrSchedule = 0.1) -> optax.GradientTransformation:
     return optax.chain(
         optax.ema(0.9),
         hh.scale_by_newton_schulz(),
         hh.center_rows(),
         hh.separate_rows(),
         hh.normalize_diameter(),
-        optax.scale_by_learning_rate(0.1),
+        optax.scale_by_learning_rate(learning_rate),
     )
 
 

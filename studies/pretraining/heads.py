@@ -7,6 +7,7 @@ from typing import Any
 import optax
 
 import hilbert_head as hh
+from benchmarks.harness import readme_chain
 from hilbert_head.check.timing import optax_muon
 from hilbert_head.cli.train import optimizer
 from hilbert_head.cli.train.config import Config
@@ -39,15 +40,7 @@ def _paced(rate: optax.Schedule, tied: bool, **options: Any) -> Optimizer:
 
 
 def _chain(rate: optax.Schedule, tied: bool, width: int) -> Optimizer:
-    """As the README has it."""
-    return optax.chain(
-        optax.ema(0.9),
-        hh.scale_by_newton_schulz(),
-        hh.center_rows(),
-        hh.separate_rows(),
-        hh.normalize_diameter(),
-        optax.scale_by_learning_rate(lambda count: 1.5 * width**0.5 * rate(count)),
-    )
+    return readme_chain(lambda count: 1.5 * width**0.5 * rate(count))
 
 
 def _emulated(platform: str, rate: optax.Schedule, tied: bool) -> Optimizer:
