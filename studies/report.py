@@ -6,18 +6,13 @@ import numpy as np
 import scipy.stats
 
 from benchmarks.harness import table
-from studies.runner import RULES, MissingRunError, Record
+from studies.runner import MissingRunError, Record
 
 Row = Callable[[], list[object]]
 
 
 def values(runs: list[Record], key: str) -> np.ndarray:
     return np.array([run[key] for run in runs])
-
-
-def mark(runs: list[Record]) -> str:
-    """‡, if one of our optimizers made any of these runs under the rules of an earlier version."""
-    return " ‡" * any(x["source"].get("rules") not in (None, RULES["rules"]) for x in runs)
 
 
 def interval(gaps: np.ndarray) -> tuple[float, float]:

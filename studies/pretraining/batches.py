@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from benchmarks.harness import FIGURES
 from studies.pretraining import protocol
 from studies.pretraining.study import Study
-from studies.report import interval, mark, paired, print_rows, signed, values
+from studies.report import interval, paired, print_rows, signed, values
 from studies.runner import MissingRunError
 
 _BASE = "retuned"
@@ -26,7 +26,7 @@ def _loss(study: Study, name: str, arm: str) -> str:
     runs = study.report(name, arm)
     if arm == _BASE:
         return f"{values(runs, 'loss').mean():.3f}"
-    return paired(runs, study.report(name, _BASE)) + mark(runs)
+    return paired(runs, study.report(name, _BASE))
 
 
 def _diameter(study: Study, name: str, arm: str) -> float:
@@ -60,7 +60,7 @@ def long_run(study: Study) -> None:
     def row(arm: str) -> list[object]:
         runs = study.prolonged(arm)
         return [
-            f"{values(runs, 'loss').mean():.3f}{mark(runs)}",
+            f"{values(runs, 'loss').mean():.3f}",
             paired(runs, study.prolonged(_BASE)),
             signed(f"{values(runs, 'unused').mean():.1f}"),
         ]

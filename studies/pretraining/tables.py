@@ -5,7 +5,7 @@ import math
 
 from studies.pretraining import protocol
 from studies.pretraining.study import Study
-from studies.report import mark, paired, print_rows, values
+from studies.report import paired, print_rows, values
 
 _COLUMNS = ["Options", "Loss", "Against {}", "On rare tokens"]
 _COLUMNS += ["Largest update diameter", "Largest Hilbert RMS"]
@@ -16,7 +16,7 @@ def _arms(study: Study, name: str, arms: dict[str, protocol.Arm], base: str, tit
         against, runs = study.report(name, base), study.report(name, arm)
         return [
             ", ".join(f"{key} {x:g}" for key, x in study.options(name, arm).items()),
-            f"{values(runs, 'loss').mean():.3f}{mark(runs)}",
+            f"{values(runs, 'loss').mean():.3f}",
             paired(runs, against),
             paired(runs, against, "rare_loss"),
             values(runs, "diameter").mean(),
@@ -60,7 +60,7 @@ def rates(study: Study) -> None:
 
     def row(name: str, arm: str) -> list[object]:
         runs = [study.at_rate(name, arm, factor) for factor in factors]
-        return [f"{x['loss']:.3f}{mark([x])}" for x in runs]
+        return [f"{x['loss']:.3f}" for x in runs]
 
     titles = {"adamw": "AdamW", "paced-tuned": "`paced`", "chain": "the README's chain"}
     print_rows(
@@ -78,7 +78,7 @@ def failures(study: Study) -> None:
     def cell(arm: str, failure: str) -> str:
         runs = study.stressed(arm, failure)
         loss, spike = (values(runs, key).mean() for key in ("loss", "spike"))
-        return f"{loss:.3f}, {spike:.2f}{mark(runs)}" if math.isfinite(loss) else "diverged"
+        return f"{loss:.3f}, {spike:.2f}" if math.isfinite(loss) else "diverged"
 
     def row(failure: str) -> list[object]:
         return [cell(arm, failure) for arm in protocol.STRESSED]
