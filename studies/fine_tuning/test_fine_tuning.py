@@ -63,6 +63,11 @@ def test_the_rounding_rival_keeps_small_updates_on_average():
     assert update.mean() == pytest.approx(-1e-4, rel=0.1)
 
 
+def test_an_unknown_text_is_refused():
+    with pytest.raises(ValueError, match="no text 'Klingon'"):
+        texts.load("Klingon", "any-model", 64)
+
+
 def test_added_tokens_replace_the_commonest_pairs_in_every_stream():
     streams = [np.array([1, 2, 1, 2, 3, 3, 3, 1, 2]), np.array([2, 1, 2, 3, 3])]
     found, pairs = texts.with_added_tokens(streams, 2, first=10)

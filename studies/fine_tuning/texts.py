@@ -74,9 +74,11 @@ def _documents(name: str) -> list[str]:
             Path("/usr/share/games/fortunes/de"), "zitate", "apt-get install fortunes-de"
         )
         return path.read_text().split("\n%\n")
-    manual = Path("/usr/share/doc/linux-doc-6.1/Documentation/translations")
-    pages = _found(manual, "zh_CN/**/*.rst.gz", _DEBIAN)  # The Linux manual in Chinese.
-    return [gzip.decompress(path.read_bytes()).decode() for path in pages]
+    if name == "Chinese":  # The Linux manual.
+        manual = Path("/usr/share/doc/linux-doc-6.1/Documentation/translations")
+        pages = _found(manual, "zh_CN/**/*.rst.gz", _DEBIAN)
+        return [gzip.decompress(path.read_bytes()).decode() for path in pages]
+    raise ValueError(f"There is no text {name!r}. The docstring of `load` lists them.")
 
 
 def with_added_tokens(
@@ -159,9 +161,9 @@ def load(name: str, model: str, context: int, added: int = 0, first_added: int =
         return _chat(model, context, first_added)
     path = cache_folder() / "finetune" / f"{name}-{model.replace('/', '--')}.npz"
     if not path.exists():
-        tokenizer = Tokenizer.from_pretrained(model)
+        documents, tokenizer = _documents(name), Tokenizer.from_pretrained(model)
         end = tokenizer.token_to_id("<|endoftext|>")
-        ids = [[*x.ids, end] for x in tokenizer.encode_batch(_documents(name))]
+        ids = [[*x.ids, end] for x in tokenizer.encode_batch(documents)]
         train = [x for i, x in enumerate(ids) if i % _HELD_OUT]
         file = io.BytesIO()
         np.savez_compressed(file, np.concatenate(train), np.concatenate(ids[::_HELD_OUT]))

@@ -11,7 +11,7 @@ import pytest
 import reference as ref
 
 from studies import __main__ as command
-from studies.pretraining import heads, protocol, search, soap
+from studies.pretraining import heads, protocol, search, soap, texts
 from studies.pretraining.study import Study
 from studies.runner import RULES, Runner
 
@@ -125,3 +125,8 @@ def test_soap_is_adam_in_the_eigenbasis():
     for grad in grads:
         step, state = jax.jit(tx.update)(grad.astype("float32"), state)
     assert ref.error(step, wanted) < 0.02
+
+
+def test_an_unknown_text_is_refused():
+    with pytest.raises(ValueError, match="no text 'poems'"):
+        texts.load("poems", 128, 8)

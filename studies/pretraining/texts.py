@@ -37,6 +37,8 @@ class Text(NamedTuple):
 def _files(kind: str) -> list[str]:
     if kind == "code":
         return [str(path) for path in data.standard_library() if path.stat().st_size]
+    if kind != "prose":
+        raise ValueError(f"There is no text {kind!r}. The docstring of `load` lists them.")
     found = sorted(Path("/usr/share/doc").glob("linux-doc-*/Documentation/**/*.rst.gz"))
     if not found:
         raise SystemExit("The prose is Debian's linux-doc: apt-get install linux-doc-6.1=6.1.176-1")
