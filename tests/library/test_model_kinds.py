@@ -19,6 +19,11 @@ TIED = TABLE | BLOCK
 ADAPTERS = {"layers/0/mlp/up/lora_a": (D, 4), "layers/0/mlp/up/lora_b": (4, 40)}
 KERAS = {"token_embedding/embeddings": (V, D), "token_embedding/reverse_embeddings": (D, V)}
 BARE = {f"layers/0/attn/{name}": (D, 2, 8) for name in "qkv"} | {"layers/0/attn/o": (2, 8, D)}
+MOBILEBERT = {
+    "embeddings/embedding_transformation/weight": (4 * D, 3 * D),
+    "cls/predictions/transform/LayerNorm/weight": (4 * D,),
+    "cls/predictions/dense/weight": (3 * D, V),
+}
 KEEP_PLAIN = "no language-model head is being trained, so keep your plain optimizer"
 
 
@@ -75,6 +80,9 @@ def test_a_plain_language_models_head_is_taken_and_labelled(model):
             "embed/embedding",
         ),
         (TABLE | ADAPTERS | {"lm_head/kernel": (D, V)}, "lm_head/kernel"),
+        (TIED | {"layers/0/inner_norm/scale": (2 * D,), "out/kernel": (D, V)}, "out/kernel"),
+        (TIED | {"layers/0/inner_norm/scale": (D + V,), "out/kernel": (40, V)}, "out/kernel"),
+        (TABLE | {"norm/scale": (4 * D,), "out/kernel": (4 * D, V)}, "out/kernel"),
     ],
 )
 def test_shapes_settle_what_names_leave_open(shapes, head):
@@ -100,6 +108,7 @@ def test_shapes_settle_what_names_leave_open(shapes, head):
         (TIED | {"lm_head/kernel": (D, 2)}, "head='lm_head/kernel'"),
         (TIED | {"mtp_head/kernel": (D, V)}, "extra head"),
         (TIED | {"draft/lm_head/kernel": (D, V)}, "extra head"),
+        (TIED | MOBILEBERT, "only part of the logits"),
         (TABLE | ADAPTERS, "may lack the head"),
         (TABLE | {"lm_head/lora/lora_a": (D, 4), "lm_head/lora/lora_b": (4, V)}, "adapter"),
     ],

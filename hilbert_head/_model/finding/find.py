@@ -148,6 +148,12 @@ def _doubt(model: Model, heads: list[Leaf]) -> str | None:
     require_matrix(head := heads[0])
     if names.is_extra(head):
         return f"{head} is named like an adapter or an extra head."
+    # MobileBERT widens its narrow token table with a second matrix. Both make the logits, so a
+    # bound on either alone would not bound the log-odds.
+    sizes = [n for n in head.shape if not _is_about(n, model.vocabularies)]
+    narrow = [x.shape[1] for x in _tied_heads(model) if x.shape[1] not in sizes]
+    if any(n + width in model.widths for n in sizes for width in narrow):
+        return f"{head} may make only part of the logits, and the token table the rest."
     is_square = head.shape[0] == head.shape[1]
     return "No token table shows the vocabulary's size." if is_square and not model.tables else None
 
