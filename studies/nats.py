@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import torch
@@ -60,13 +59,12 @@ def _rows(name: str) -> Iterator[list[object]]:
     tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     norm = getattr(model.base_model, MODELS[name])
     hidden_norm = hh.hidden_norm_bound(_numpy(norm.weight), _numpy(getattr(norm, "bias", None)))
-    batches = texts.load("Speeches", name, 64).batches(0, STEPS, 2)
+    batches = texts.load("News", name, 64).batches(0, STEPS, 2)
     limit = hh.limit_diameter(BUDGET / hidden_norm, vocab_axis=0)
+    unit = hidden_norm * 2 * len(norm.weight) ** 0.5 * LEARNING_RATE  # The bound at a clip of 1.
     optimizers = {
-        "paced": (
-            hh.paced(LEARNING_RATE, vocab_axis=0),
-            hidden_norm * 2 * jnp.sqrt(len(norm.weight)) * LEARNING_RATE,
-        ),
+        "lean": (hh.lean(LEARNING_RATE, vocab_axis=0), 8 * unit),
+        "paced": (hh.paced(LEARNING_RATE, vocab_axis=0), unit),
         "Adam": (optax.adam(LEARNING_RATE), None),
         "Adam, limited": (optax.chain(optax.adam(LEARNING_RATE), limit), BUDGET),
     }
