@@ -31,10 +31,10 @@ from benchmarks.harness import SHAPES, abstract_state, readme_chain, table
 from hilbert_head.check.timing import LEAN_PERIOD, PERIOD, optax_muon
 from tests import hlo
 
-ADAMW, MUON = "optax.adamw", "optax.contrib.scale_by_muon"
+ADAMW, ADAFACTOR, MUON = "optax.adamw", "optax.adafactor", "optax.contrib.scale_by_muon"
 OPTIMIZERS = {
     ADAMW: optax.adamw(0.01),
-    "optax.adafactor": optax.adafactor(0.01),
+    ADAFACTOR: optax.adafactor(0.01),
     MUON: optax_muon(),
     "lean": hh.lean(0.01, weight_decay=1e-4),
     "paced": hh.paced(0.01),
@@ -125,7 +125,7 @@ def eight(gpu: str, dtype: str, names: list[str]) -> bool:
             params = {"kernel": jax.ShapeDtypeStruct((width, height), dtype, sharding=where)}
             for title in names:
                 tx = OPTIMIZERS[title]
-                if title == MUON and kind == AxisType.Explicit:  # It raises there.
+                if title in (ADAFACTOR, MUON) and kind == AxisType.Explicit:  # They raise there.
                     continue
                 compiled = compile_step(tx, params)
                 text = compiled.as_text()
