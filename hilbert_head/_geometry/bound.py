@@ -54,7 +54,10 @@ def outermost(x: Array, radii: Array, rows: Rows) -> Array:
     """The row with the largest radius, on whichever device it is."""
     radii = rows.mask(radii, -1)
     if not rows.devices.axes:
-        return jnp.take(x, radii.argmax(keepdims=True), rows.axis)
+        # On a GPU, XLA turns a lookup of one row into a slice, for which it gathers a sharded head
+        # onto every device. It leaves a lookup of two rows alone, and sends only those.
+        twice = jnp.take(x, radii.argmax(keepdims=True).repeat(2), rows.axis)
+        return twice.max(rows.axis, keepdims=True)
     here = _largest(radii, rows)[1]
     return rows.devices.sum(here.any() * jnp.take(x, here.argmax(keepdims=True), rows.axis))
 

@@ -1,6 +1,7 @@
 """On 8 simulated devices: values, shardings, and what the compiler made of them."""
 
 import math
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -213,6 +214,17 @@ def test_twins_on_different_devices_separate():
         ref.ratio(compiled(hh.separate_rows(), place(x.T, "explicit", P(None, ("a", "b"))))[0])
         > 0.02
     )
+
+
+@pytest.mark.slow(but="normalize_diameter|monitor$")
+@pytest.mark.parametrize("name", FACTORIES)
+def test_no_single_row_is_looked_up_in_a_whole_head(name):
+    """A GPU's compiler would gather the head for that. A CPU's would not, so read the program."""
+    tx, grads = make(name), {"kernel": place(ref.momentum().T, "auto", SPECS["vocab"])}
+    program = jax.jit(tx.update).lower(grads, tx.init(grads)).as_text()
+    assert "tensor<64x4096xf32>" in program
+    lookup = r"stablehlo\.(gather|dynamic_slice).*\(tensor<64x4096xf32>.* -> tensor<64(x1)?xf32>"
+    assert not re.search(lookup, program)
 
 
 @pytest.mark.slow(but="both-explicit")
